@@ -1,0 +1,59 @@
+//! A provider's base URL, taken apart once.
+
+use awc::http::Uri;
+
+use super::{
+    ConfigError,
+    error::{KEYS_STAY_OUT, names_a_secret},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct BaseUrl {
+    pub is_https: bool,
+    /// A name or an address, without the brackets of IPv6.
+    pub host: String,
+    pub port: u16,
+    /// As the `Host` header has it.
+    pub authority: String,
+    /// Without a trailing slash.
+    pub path: String,
+    pub query: Option<String>,
+}
+
+impl BaseUrl {
+    pub(super) fn parse(text: &str) -> Result<Self, ConfigError> {
+        let mistake = |cause: &str| ConfigError::new("base_url", format!("`base_url` {cause}"));
+        let malformed = || mistake("is not an http or https URL").fix(r#"write it like "https://api.openai.com/v1""#);
+        if text.trim().is_empty() {
+            return Err(mistake("is missing").fix(r#"add a line like `base_url = "https://api.openai.com/v1"`"#));
+        }
+        let uri: Uri = text.trim().parse().map_err(|_| malformed())?;
+        let is_https = match uri.scheme_str() {
+            Some("https") => true,
+            Some("http") => false,
+            _ => return Err(malformed()),
+        };
+        let authority = uri.authority().filter(|authority| !authority.host().is_empty()).ok_or_else(malformed)?;
+        let mut parameters = uri.query().into_iter().flat_map(|query| query.split('&'));
+        if authority.as_str().contains('@') || parameters.any(|pair| pair.split('=').take(1).any(names_a_secret)) {
+            return Err(mistake("holds a key or a password").fix(KEYS_STAY_OUT));
+        }
+        if authority.port().is_none() && authority.as_str() != authority.host() {
+            return Err(mistake("has a port that is not a number up to 65535"));
+        }
+        let path = uri.path().trim_end_matches('/');
+        let endpoints = ["/chat/completions", "/completions", "/embeddings", "/responses", "/messages", "/models"];
+        if let Some(ending) = endpoints.iter().find(|ending| path.to_lowercase().ends_with(*ending)) {
+            let fix = "remove that ending, since each endpoint's path is added to the URL";
+            return Err(mistake(&format!("ends in `{ending}`")).fix(fix));
+        }
+        Ok(Self {
+            is_https,
+            host: authority.host().trim_matches(['[', ']']).to_lowercase(),
+            port: authority.port_u16().unwrap_or(if is_https { 443 } else { 80 }),
+            authority: authority.as_str().to_lowercase(),
+            path: path.into(),
+            query: uri.query().map(Into::into),
+        })
+    }
+}

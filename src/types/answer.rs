@@ -1,0 +1,69 @@
+//! The parts of a model's answer.
+
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+
+/// Why the model stopped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// It had no more to say, or met a stop sequence.
+    Stop,
+    /// It reached the output cap or the end of its context.
+    Length,
+    /// It waits for the results of its tool calls.
+    ToolCalls,
+    /// It refused, or the provider's filter stopped it.
+    ContentFilter,
+    /// A reason of the provider's own.
+    Other(String),
+}
+
+/// A function that the model wants the application to run.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ToolCall {
+    /// Names this call in the turn that carries its result.
+    pub id: String,
+    /// The function's name.
+    pub name: String,
+    /// The arguments, as the JSON text that the model wrote.
+    pub arguments: String,
+}
+
+/// Tokens used, counted the same way whoever answered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The whole prompt, cached or not.
+    pub input_tokens: u64,
+    /// The part of the prompt that was read from the provider's cache.
+    pub cached_tokens: u64,
+    /// The part of the prompt that was written to the provider's cache.
+    pub cache_write_tokens: u64,
+    /// The whole answer, reasoning included.
+    pub output_tokens: u64,
+    /// The part of the answer that was reasoning.
+    pub reasoning_tokens: u64,
+}
+
+impl Usage {
+    pub(crate) fn new(input_tokens: u64, output_tokens: u64) -> Self {
+        Self { input_tokens, output_tokens, ..Self::default() }
+    }
+
+    /// Prompt and answer together.
+    pub fn total_tokens(&self) -> u64 {
+        self.input_tokens.saturating_add(self.output_tokens)
+    }
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.input_tokens = self.input_tokens.saturating_add(other.input_tokens);
+        self.cached_tokens = self.cached_tokens.saturating_add(other.cached_tokens);
+        self.cache_write_tokens = self.cache_write_tokens.saturating_add(other.cache_write_tokens);
+        self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
+        self.reasoning_tokens = self.reasoning_tokens.saturating_add(other.reasoning_tokens);
+    }
+}

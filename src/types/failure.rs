@@ -1,0 +1,83 @@
+//! Everything that is known about an attempt that did not succeed.
+
+use std::{borrow::Cow, time::Duration};
+
+use bytes::Bytes;
+
+use super::Verdict;
+
+/// Whom a failure speaks against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// The model that was asked; its siblings may be well.
+    Model,
+    /// The model that was asked, which the provider does not know.
+    UnknownModel,
+    /// The provider as a whole: its host, our key or our credit.
+    Account,
+    /// Our own machine, such as a lack of descriptors.
+    Ours,
+}
+
+/// How far the request got, which decides whether it may be sent again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Delivery {
+    /// No connection was made.
+    Unsent,
+    /// The provider turned it away without running it.
+    Rejected,
+    /// The provider may have run it.
+    Sent,
+    /// The provider may be running it still.
+    TimedOut,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    pub verdict: Verdict,
+    pub scope: Scope,
+    pub delivery: Delivery,
+    pub status: Option<u16>,
+    /// What happened, in our words. Safe to log.
+    pub what: Cow<'static, str>,
+    /// The provider's words. They may quote the prompt, so they are never logged.
+    pub said: Option<String>,
+    /// How long the provider asked us to stay away.
+    pub hint: Option<Duration>,
+    /// The provider said that asking it again is useless.
+    pub is_final: bool,
+    /// The provider's error, for a caller who should get it as it came.
+    pub body: Option<Bytes>,
+}
+
+impl Failure {
+    pub fn new(verdict: Verdict, delivery: Delivery, what: impl Into<Cow<'static, str>>) -> Self {
+        let (scope, what) = (Scope::Model, what.into());
+        Self { verdict, scope, delivery, status: None, what, said: None, hint: None, is_final: false, body: None }
+    }
+
+    /// The provider took the request and failed it.
+    pub fn fault(what: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(Verdict::Fault, Delivery::Sent, what)
+    }
+
+    pub fn timeout(what: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(Verdict::Fault, Delivery::TimedOut, what)
+    }
+
+    pub fn abandoned(what: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(Verdict::Abandoned, Delivery::Sent, what)
+    }
+
+    pub fn within(self, scope: Scope) -> Self {
+        Self { scope, ..self }
+    }
+
+    /// Our words and the provider's.
+    pub fn message(&self) -> String {
+        match &self.said {
+            Some(said) => format!("{}: {said}", self.what),
+            None => self.what.to_string(),
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! The vocabulary that every layer shares.
+
+mod answer;
+mod attempt;
+mod error;
+mod failure;
+mod money;
+mod report;
+mod status;
+mod text;
+
+pub use answer::{FinishReason, ToolCall, Usage};
+pub use attempt::{Attempt, Priority, Purpose, Race, Verdict};
+pub use error::{Error, ErrorKind};
+pub(crate) use failure::{Delivery, Failure, Scope};
+pub(crate) use money::Rates;
+pub use money::{Cost, Usd};
+pub use report::{CostReport, CostRow, Totals};
+pub use status::{BreakerState, Health, ModelStatus, ProviderStatus, Status};
+pub(crate) use text::{one_line, seconds, spoken};
