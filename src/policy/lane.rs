@@ -1,0 +1,82 @@
+//! What an account keeps for each of its models.
+
+use std::{sync::Arc, time::Instant};
+
+use super::{
+    Ask, Refusal,
+    gate::Gate,
+    limiter::Load,
+    queue::Queue,
+    races::Races,
+    stall::{Pulse, Stall},
+};
+use crate::types::Usage;
+
+/// The guess at an answer's length until the model has given some.
+const FIRST_GUESS: u64 = 500;
+
+#[derive(Debug)]
+pub(super) struct Lane<W, R> {
+    pub gate: Gate,
+    pub queue: Queue<W>,
+    pub stall: Stall,
+    pub races: Races<R>,
+    pub pulse: Arc<Pulse>,
+    /// The settings name it. Any other is only a name that a caller sent.
+    pub is_listed: bool,
+    pub last_asked: Option<Instant>,
+    /// When to probe it, because a ping or an earlier probe failed.
+    pub doubt_at: Option<Instant>,
+    usual_output: u64,
+}
+
+impl<W, R> Lane<W, R> {
+    pub fn new(gate: Gate, is_listed: bool, now: Instant) -> Self {
+        let (queue, stall, races, pulse) = (Queue::new(), Stall::new(now), Races::new(), Arc::new(Pulse::new(now)));
+        Self {
+            gate,
+            queue,
+            stall,
+            races,
+            pulse,
+            is_listed,
+            last_asked: None,
+            doubt_at: None,
+            usual_output: FIRST_GUESS,
+        }
+    }
+
+    pub fn reservation(&self, ask: &Ask) -> Usage {
+        Usage::new(ask.input_tokens, ask.output_cap.unwrap_or(self.usual_output))
+    }
+
+    pub fn note_output(&mut self, tokens: u64) {
+        self.usual_output = (self.usual_output * 7 + tokens.min(1 << 20)).div_ceil(8);
+    }
+
+    pub fn may_be_forgotten(&self) -> bool {
+        !self.is_listed && self.gate.in_flight == 0 && self.queue.len() == 0
+    }
+
+    /// Why `ask` cannot start now, if it cannot. Each gate comes with the load that waits ahead of it there.
+    pub fn objection(&self, ask: &Ask, gates: &[(&Gate, Load)], now: Instant) -> Option<Refusal> {
+        let breakers = gates.iter().filter_map(|(gate, _)| gate.breaker_objects(ask.need));
+        if let Some(refusal) = breakers.min_by_key(|refusal| *refusal == Refusal::OnTrial) {
+            return Some(refusal);
+        }
+        let tokens = self.reservation(ask).total_tokens();
+        let start = gates.iter().map(|(gate, ahead)| gate.start_at(*ahead, tokens, now)).max()?;
+        if gates.iter().any(|(gate, _)| gate.cooldown.until(now).is_some()) {
+            Some(Refusal::Resting(start))
+        } else if start > now {
+            Some(Refusal::Limited(start))
+        } else {
+            gates.iter().any(|(gate, ahead)| gate.is_full(*ahead)).then_some(Refusal::Busy)
+        }
+    }
+
+    /// Whether only the account can be holding up this model's first waiter.
+    pub fn waits_on_account(&self, now: Instant) -> bool {
+        self.queue.head().is_some_and(|ask| self.objection(ask, &[(&self.gate, Load::default())], now).is_none())
+    }
+}

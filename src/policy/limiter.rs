@@ -1,0 +1,248 @@
+//! `rpm`, `tpm` and `max_concurrent`.
+//!
+//! A sliding window keeps the promise "never more in any minute". A token bucket also paces the calls, because
+//! providers enforce a minute's limit in slices of a second or so.
+
+use std::{
+    collections::VecDeque,
+    ops::{Add, Sub},
+    time::{Duration, Instant},
+};
+
+use crate::config::Limits;
+
+/// Amounts this close in time share an entry, which bounds a window's size.
+const SLOT: Duration = Duration::from_millis(100);
+/// A minute, a slot, and a margin because calls reach the provider after uneven delays.
+const MEMORY: Duration = Duration::from_millis(60_500);
+
+/// What some calls need.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Load {
+    pub calls: u64,
+    pub tokens: u64,
+}
+
+impl Add for Load {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self { calls: self.calls + other.calls, tokens: self.tokens + other.tokens }
+    }
+}
+
+impl Sub for Load {
+    type Output = Self;
+    fn sub(self, other: Self) -> Self {
+        Self { calls: self.calls - other.calls, tokens: self.tokens - other.tokens }
+    }
+}
+
+#[derive(Debug)]
+struct Window {
+    limit: u64,
+    /// When each slot began, and what it holds.
+    slots: VecDeque<(Instant, u64)>,
+    used: u64,
+}
+
+impl Window {
+    fn new(limit: u64) -> Self {
+        Self { limit, slots: VecDeque::new(), used: 0 }
+    }
+
+    /// When `amount` fits, after `ahead` has gone first. More than the limit fits an empty window.
+    fn fits_at(&self, ahead: u64, amount: u64, now: Instant) -> Instant {
+        let needed = ahead + amount.min(self.limit);
+        let whole_windows = needed.saturating_sub(1) / self.limit;
+        let room = self.limit - (needed - whole_windows * self.limit);
+        let (mut used, mut at) = (self.used, now);
+        for (began, held) in &self.slots {
+            if used <= room {
+                break;
+            }
+            (used, at) = (used - held, now.max(*began + MEMORY));
+        }
+        at + MEMORY * whole_windows.min(10_000) as u32
+    }
+
+    fn add(&mut self, amount: u64, now: Instant) {
+        while let Some((_, held)) = self.slots.pop_front_if(|(began, _)| *began + MEMORY <= now) {
+            self.used -= held;
+        }
+        match self.slots.back_mut() {
+            Some((began, held)) if now < *began + SLOT => *held += amount,
+            _ => self.slots.push_back((now, amount)),
+        }
+        self.used += amount;
+    }
+
+    fn refund(&mut self, amount: u64, added_at: Instant) {
+        let after = self.slots.partition_point(|(began, _)| *began <= added_at);
+        if let Some((_, held)) = after.checked_sub(1).and_then(|index| self.slots.get_mut(index)) {
+            let amount = amount.min(*held);
+            (*held, self.used) = (*held - amount, self.used - amount);
+        }
+    }
+}
+
+/// A token bucket, kept as the time at which it is full again.
+#[derive(Debug)]
+struct Pace {
+    interval: Duration,
+    burst: u32,
+    full_at: Option<Instant>,
+}
+
+impl Pace {
+    fn new(rpm: u64) -> Self {
+        let rpm = u32::try_from(rpm).unwrap_or(u32::MAX);
+        Self { interval: Duration::from_secs(60) / rpm, burst: (rpm / 60).max(10), full_at: None }
+    }
+
+    fn fits_at(&self, ahead: u64, now: Instant) -> Instant {
+        let debt = self.full_at.map_or(Duration::ZERO, |full_at| full_at.saturating_duration_since(now));
+        now + (debt + self.interval * ahead as u32).saturating_sub(self.interval * (self.burst - 1))
+    }
+
+    fn take(&mut self, now: Instant) {
+        self.full_at = Some(self.full_at.map_or(now, |full_at| full_at.max(now)) + self.interval);
+    }
+
+    fn give_back(&mut self) {
+        self.full_at = self.full_at.and_then(|full_at| full_at.checked_sub(self.interval));
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Limiter {
+    calls: Option<(Window, Pace)>,
+    tokens: Option<Window>,
+    max_concurrent: Option<u64>,
+}
+
+impl Limiter {
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            calls: limits.rpm.map(|rpm| (Window::new(rpm), Pace::new(rpm))),
+            tokens: limits.tpm.map(Window::new),
+            max_concurrent: limits.max_concurrent,
+        }
+    }
+
+    /// When a call of `tokens` may start, after `ahead` has gone first.
+    pub fn start_at(&self, ahead: Load, tokens: u64, now: Instant) -> Instant {
+        let by_calls = self
+            .calls
+            .as_ref()
+            .map_or(now, |(window, pace)| window.fits_at(ahead.calls, 1, now).max(pace.fits_at(ahead.calls, now)));
+        self.tokens.as_ref().map_or(by_calls, |window| window.fits_at(ahead.tokens, tokens, now).max(by_calls))
+    }
+
+    pub fn is_full(&self, calls: u64) -> bool {
+        self.max_concurrent.is_some_and(|most| calls >= most)
+    }
+
+    pub fn reserve(&mut self, tokens: u64, now: Instant) {
+        if let Some((window, pace)) = &mut self.calls {
+            window.add(1, now);
+            pace.take(now);
+        }
+        self.tokens.iter_mut().for_each(|window| window.add(tokens, now));
+    }
+
+    /// Replaces a reservation by what was `used`, which is `None` if the call was never made.
+    pub fn settle(&mut self, reserved: u64, reserved_at: Instant, used: Option<u64>, now: Instant) {
+        if let (Some((window, pace)), None) = (&mut self.calls, used) {
+            window.refund(1, reserved_at);
+            pace.give_back();
+        }
+        match (&mut self.tokens, used.unwrap_or(0)) {
+            (Some(window), used) if used > reserved => window.add((used - reserved).min(window.limit), now),
+            (Some(window), used) => window.refund(reserved - used, reserved_at),
+            (None, _) => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::policy::{epoch, seeded};
+
+    fn limiter(rpm: Option<u64>, tpm: Option<u64>) -> Limiter {
+        Limiter::new(&Limits { rpm, tpm, max_concurrent: None })
+    }
+
+    #[test]
+    fn a_burst_is_one_seconds_worth_or_ten_and_the_rest_is_paced() {
+        for (rpm, burst) in [(5, 5), (600, 10), (6000, 100)] {
+            let (now, mut limiter) = (epoch(), limiter(Some(rpm), None));
+            for _ in 0..burst {
+                assert_eq!(limiter.start_at(Load::default(), 0, now), now);
+                limiter.reserve(0, now);
+            }
+            let next = if rpm < 10 { MEMORY } else { Duration::from_secs(60) / rpm as u32 };
+            assert_eq!(limiter.start_at(Load::default(), 0, now), now + next);
+        }
+    }
+
+    #[test]
+    fn a_reservation_above_the_limit_runs_alone() {
+        let (now, mut limiter) = (epoch(), limiter(None, Some(1000)));
+        assert_eq!(limiter.start_at(Load::default(), 5000, now), now);
+        limiter.reserve(1, now);
+        assert_eq!(limiter.start_at(Load::default(), 5000, now), now + MEMORY);
+        limiter.reserve(5000, now + MEMORY);
+        assert_eq!(limiter.start_at(Load::default(), 1, now + MEMORY), now + MEMORY * 2);
+    }
+
+    #[test]
+    fn an_overrun_is_charged() {
+        let (now, mut limiter) = (epoch(), limiter(None, Some(1000)));
+        limiter.reserve(100, now);
+        limiter.settle(100, now, Some(950), now);
+        assert_eq!([50, 51].map(|tokens| limiter.start_at(Load::default(), tokens, now)), [now, now + MEMORY]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn no_minute_holds_more_than_the_limit_and_nothing_reserved_is_lost(
+            rpm in 1..200u64,
+            tpm in 1000..50_000u64,
+            steps in prop::collection::vec((0..1500u64, 1..1000u64, 0..4u8, any::<prop::sample::Index>()), 0..300),
+        ) {
+            let (mut now, mut limiter) = (epoch(), limiter(Some(rpm), Some(tpm)));
+            let (mut running, mut made) = (Vec::new(), Vec::new());
+            for (pause, tokens, step, which) in steps {
+                now += Duration::from_millis(pause);
+                if step < 2 || running.is_empty() {
+                    // Half of the arrivals wait for the time that the limiter names, which must then hold.
+                    let start = limiter.start_at(Load::default(), tokens, now);
+                    if start == now || step == 0 {
+                        now = start;
+                        prop_assert_eq!(limiter.start_at(Load::default(), tokens, now), now);
+                        limiter.reserve(tokens, now);
+                        running.push((now, tokens));
+                    }
+                } else {
+                    let (at, reserved) = running.swap_remove(which.index(running.len()));
+                    let used = (step == 2).then_some(tokens.min(reserved));
+                    limiter.settle(reserved, at, used, now);
+                    made.extend(used.map(|used| (at, used)));
+                }
+            }
+            made.extend(running);
+            for (start, _) in &made {
+                let minute: Vec<_> = made.iter().filter(|(at, _)| (*start..=*start + Duration::from_secs(60)).contains(at)).collect();
+                prop_assert!(minute.len() as u64 <= rpm && minute.iter().map(|(_, tokens)| tokens).sum::<u64>() <= tpm);
+            }
+            let window = limiter.tokens.unwrap();
+            let remembered = made.iter().filter(|(at, _)| window.slots.front().is_some_and(|(oldest, _)| at >= oldest));
+            prop_assert_eq!(window.used, remembered.map(|(_, tokens)| tokens).sum::<u64>());
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! A day's budget.
+
+use crate::types::Usd;
+
+/// What has been spent today, and what running calls may still spend. Days are numbered from 1970, in UTC.
+#[derive(Debug, Default)]
+pub(crate) struct Purse {
+    limit: Option<Usd>,
+    day: i64,
+    spent: Usd,
+    reserved: Usd,
+}
+
+impl Purse {
+    pub fn new(limit: Option<Usd>, day: i64, spent: Usd) -> Self {
+        Self { limit, day, spent, reserved: Usd::ZERO }
+    }
+
+    pub fn spent(&self, day: i64) -> Usd {
+        // A clock that steps back across midnight must not refill the purse.
+        if day <= self.day { self.spent } else { Usd::ZERO }
+    }
+
+    /// The limit, if it leaves no room for `amount`.
+    pub fn objection(&self, amount: Usd, day: i64) -> Option<Usd> {
+        self.limit.filter(|limit| self.spent(day) + self.reserved + amount > *limit)
+    }
+
+    pub fn reserve(&mut self, amount: Usd) {
+        self.reserved += amount;
+    }
+
+    pub fn settle(&mut self, reserved: Usd, cost: Usd, day: i64) {
+        (self.spent, self.day) = (self.spent(day) + cost, self.day.max(day));
+        self.reserved = self.reserved - reserved;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reservations_count_until_settled_and_a_new_day_starts_empty() {
+        let usd = Usd::from_dollars;
+        let mut purse = Purse::new(Some(usd(10.0)), 7, usd(4.0));
+        purse.reserve(usd(5.0));
+        assert_eq!([1.0, 1.1].map(|amount| purse.objection(usd(amount), 7)), [None, Some(usd(10.0))]);
+        purse.settle(usd(5.0), usd(2.0), 7);
+        assert_eq!([4.0, 4.1].map(|amount| purse.objection(usd(amount), 7).is_some()), [false, true]);
+        assert_eq!([6, 7, 8].map(|day| purse.spent(day)), [usd(6.0), usd(6.0), Usd::ZERO]);
+    }
+}
