@@ -1,0 +1,92 @@
+//! What a model said, in no protocol's terms.
+
+use serde_json::value::RawValue;
+
+use crate::types::{FinishReason, ToolCall, Usage, Usd};
+
+/// One step of an answer. A plain reply is the same steps, all at once.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Delta {
+    Start {
+        id: String,
+        model: String,
+    },
+    Text(String),
+    Reasoning(String),
+    Refusal(String),
+    /// The id and name come with a call's first step, and its arguments in any number of steps.
+    Tool {
+        index: usize,
+        call: ToolCall,
+    },
+    Finish(FinishReason),
+    Usage(Usage),
+}
+
+/// The sum of some steps.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Answer {
+    pub id: String,
+    pub model: String,
+    pub text: String,
+    pub reasoning: String,
+    pub refusal: String,
+    pub tool_calls: Vec<ToolCall>,
+    pub finish: Option<FinishReason>,
+    pub usage: Option<Usage>,
+}
+
+impl Extend<Delta> for Answer {
+    fn extend<I: IntoIterator<Item = Delta>>(&mut self, deltas: I) {
+        for delta in deltas {
+            match delta {
+                Delta::Start { id, model } => (self.id, self.model) = (id, model),
+                Delta::Text(text) if self.text.is_empty() => self.text = text,
+                Delta::Text(text) => self.text += &text,
+                Delta::Reasoning(text) => self.reasoning += &text,
+                Delta::Refusal(text) => self.refusal += &text,
+                Delta::Tool { index, call } => match self.tool_calls.get_mut(index) {
+                    Some(begun) => begun.arguments += &call.arguments,
+                    None => self.tool_calls.push(call),
+                },
+                Delta::Finish(reason) => self.finish = Some(reason),
+                Delta::Usage(usage) => self.usage = Some(usage),
+            }
+        }
+    }
+}
+
+impl FromIterator<Delta> for Answer {
+    fn from_iter<I: IntoIterator<Item = Delta>>(deltas: I) -> Self {
+        let mut answer = Self::default();
+        answer.extend(deltas);
+        answer
+    }
+}
+
+/// What a provider said a call used.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Billing {
+    pub usage: Usage,
+    /// Its own figure for the cost, which some give.
+    pub cost: Option<Usd>,
+}
+
+/// As much of a reply or a stream event as judging it takes.
+#[derive(Debug, Default)]
+pub(super) struct Glance<'a> {
+    /// Bytes of text, reasoning, refusal or tool call in it.
+    pub content: usize,
+    /// Choices that it finishes.
+    pub finishes: u64,
+    /// It is the protocol's end marker.
+    pub is_end: bool,
+    pub is_error: bool,
+    /// It has what a plain reply must have.
+    pub is_reply: bool,
+    /// It is there for its usage alone.
+    pub is_only_usage: bool,
+    pub billing: Option<Billing>,
+    /// If it is one piece of content and nothing else: that piece, and one other value that changes from event to event.
+    pub holes: [Option<&'a RawValue>; 2],
+}

@@ -1,0 +1,305 @@
+//! Reads replies and stream events, which share one shape, as leniently as the many servers that write them need.
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::{
+    types::{FinishReason, ToolCall, Usage, Usd},
+    wire::{
+        Billing, Delta,
+        answer::Glance,
+        object::{Text, parse},
+    },
+};
+
+type Raw<'a> = Option<&'a RawValue>;
+
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'a")]
+struct Completion<'a> {
+    id: Raw<'a>,
+    model: Raw<'a>,
+    choices: Option<Vec<Choice<'a>>>,
+    usage: Raw<'a>,
+    error: Raw<'a>,
+    x_groq: Option<Groq<'a>>,
+    obfuscation: Raw<'a>,
+}
+
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'a")]
+struct Groq<'a> {
+    usage: Raw<'a>,
+    error: Raw<'a>,
+}
+
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'a")]
+struct Choice<'a> {
+    index: Option<u64>,
+    delta: Option<Message<'a>>,
+    message: Option<Message<'a>>,
+    finish_reason: Option<Text<'a>>,
+    error: Raw<'a>,
+}
+
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'a")]
+struct Message<'a> {
+    content: Raw<'a>,
+    reasoning_content: Raw<'a>,
+    reasoning: Raw<'a>,
+    refusal: Raw<'a>,
+    audio: Raw<'a>,
+    images: Raw<'a>,
+    function_call: Raw<'a>,
+    tool_calls: Option<Vec<Call<'a>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'a")]
+struct Call<'a> {
+    index: Option<u64>,
+    id: Raw<'a>,
+    function: Option<Function<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'a")]
+struct Function<'a> {
+    name: Raw<'a>,
+    arguments: Raw<'a>,
+}
+
+/// Mistral's content is a list of these.
+#[derive(Deserialize)]
+struct Part {
+    text: Option<String>,
+    thinking: Option<Vec<Part>>,
+}
+
+#[derive(Deserialize)]
+struct Counts {
+    prompt_tokens: Option<u32>,
+    completion_tokens: Option<u32>,
+    total_tokens: Option<u32>,
+    prompt_tokens_details: Option<Details>,
+    completion_tokens_details: Option<Details>,
+    prompt_cache_hit_tokens: Option<u32>,
+    cost: Option<serde_json::Value>,
+    cost_in_usd_ticks: Option<u64>,
+}
+
+#[derive(Default, Deserialize)]
+struct Details {
+    cached_tokens: Option<u32>,
+    cache_write_tokens: Option<u32>,
+    reasoning_tokens: Option<u32>,
+}
+
+impl<'a> Completion<'a> {
+    fn billing(&self) -> Option<Billing> {
+        let counts: Counts =
+            serde_json::from_str(self.usage.or(self.x_groq.as_ref().and_then(|groq| groq.usage))?.get()).ok()?;
+        let (input, details) = (counts.prompt_tokens?, counts.prompt_tokens_details.unwrap_or_default());
+        // Some leave reasoning out of the completion count, and all have it in the total.
+        let output = counts.completion_tokens.max(counts.total_tokens.map(|total| total.saturating_sub(input)));
+        let count = |tokens: Option<u32>| tokens.unwrap_or(0).into();
+        let usage = Usage {
+            cached_tokens: count(details.cached_tokens.or(counts.prompt_cache_hit_tokens)),
+            cache_write_tokens: count(details.cache_write_tokens),
+            reasoning_tokens: count(counts.completion_tokens_details.and_then(|details| details.reasoning_tokens)),
+            ..Usage::new(input.into(), count(output))
+        };
+        let in_ticks = counts.cost_in_usd_ticks.map(|ticks| Usd::from_picodollars(u128::from(ticks) * 100));
+        let in_dollars = counts.cost.and_then(|cost| cost.as_f64()).filter(|cost| (0.0..1e6).contains(cost));
+        Some(Billing { usage, cost: in_dollars.map(Usd::from_dollars).or(in_ticks) })
+    }
+
+    fn choices(&self) -> &[Choice<'a>] {
+        self.choices.as_deref().unwrap_or_default()
+    }
+}
+
+impl<'a> Choice<'a> {
+    fn message(&self) -> Option<&Message<'a>> {
+        self.delta.as_ref().or(self.message.as_ref())
+    }
+
+    fn finish(&self) -> Option<&str> {
+        self.finish_reason.as_ref().map(|reason| &*reason.0).filter(|reason| !reason.is_empty())
+    }
+}
+
+impl<'a> Message<'a> {
+    /// Every value that is content and is not empty.
+    fn pieces(&self) -> impl Iterator<Item = &'a RawValue> {
+        let calls = self.tool_calls.iter().flatten();
+        let of_calls = calls.flat_map(|call| {
+            let function = call.function.as_ref();
+            [function.and_then(|function| function.arguments), function.and_then(|function| function.name), call.id]
+        });
+        let own = [
+            self.content,
+            self.reasoning_content,
+            self.reasoning,
+            self.refusal,
+            self.audio,
+            self.images,
+            self.function_call,
+        ];
+        own.into_iter().chain(of_calls).flatten().filter(|piece| piece.get().len() > 2)
+    }
+}
+
+fn is_string(value: &&RawValue) -> bool {
+    value.get().starts_with('"')
+}
+
+pub(in crate::wire) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
+    if data.trim_ascii() == b"[DONE]" {
+        return Ok(Glance { is_end: true, ..Glance::default() });
+    }
+    let completion: Completion = parse(data)?;
+    let choices = completion.choices();
+    let has_failed = |choice: &Choice| {
+        choice.error.is_some() || matches!(choice.finish(), Some("error" | "insufficient_system_resource" | "aborted"))
+    };
+    let mut glance = Glance {
+        finishes: choices.iter().filter_map(Choice::finish).count() as u64,
+        is_error: completion.error.is_some()
+            || completion.x_groq.as_ref().is_some_and(|groq| groq.error.is_some())
+            || choices.iter().any(has_failed),
+        is_reply: choices.iter().any(|choice| choice.message.is_some() || choice.finish().is_some()),
+        is_only_usage: choices.is_empty() && completion.usage.is_some(),
+        billing: completion.billing(),
+        ..Glance::default()
+    };
+    let (mut pieces, mut last) = (0, None);
+    for piece in choices.iter().filter_map(Choice::message).flat_map(Message::pieces) {
+        (pieces, last, glance.content) = (pieces + 1, Some(piece), glance.content + piece.get().len() - 2);
+    }
+    if pieces == 1 && glance.finishes == 0 && glance.billing.is_none() {
+        glance.holes = [last.filter(is_string), completion.obfuscation.filter(is_string)];
+    }
+    Ok(glance)
+}
+
+/// Turns a reply, or a stream's events one by one, into the steps of its first choice.
+#[derive(Debug, Default)]
+pub(crate) struct Decoder {
+    has_started: bool,
+    /// The provider's index and id for each tool call so far.
+    calls: Vec<(Option<u64>, String)>,
+}
+
+fn text(value: Raw) -> serde_json::Result<String> {
+    value.filter(is_string).map_or(Ok(String::new()), |value| serde_json::from_str(value.get()))
+}
+
+impl Decoder {
+    pub fn decode(&mut self, data: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
+        if data.trim_ascii() == b"[DONE]" {
+            return Ok(());
+        }
+        let completion: Completion = parse(data)?;
+        for choice in completion.choices().iter().filter(|choice| choice.index.unwrap_or(0) == 0).take(1) {
+            if !std::mem::replace(&mut self.has_started, true) {
+                out.extend([Delta::Start { id: text(completion.id)?, model: text(completion.model)? }]);
+            }
+            choice.message().into_iter().try_for_each(|message| self.message(message, out))?;
+            out.extend(choice.finish().map(|reason| Delta::Finish(self.finish_reason(reason))));
+        }
+        out.extend(completion.billing().map(|billing| Delta::Usage(billing.usage)));
+        Ok(())
+    }
+
+    fn message(&mut self, message: &Message, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
+        let mut say = |kind: fn(String) -> Delta, text: String| out.extend((!text.is_empty()).then(|| kind(text)));
+        say(Delta::Reasoning, text(message.reasoning_content.or(message.reasoning))?);
+        say(Delta::Text, text(message.content)?);
+        if let Some(parts) = message.content.filter(|content| content.get().starts_with('[')) {
+            for part in serde_json::from_str::<Vec<Part>>(parts.get())? {
+                say(Delta::Reasoning, part.thinking.into_iter().flatten().filter_map(|part| part.text).collect());
+                say(Delta::Text, part.text.unwrap_or_default());
+            }
+        }
+        say(Delta::Refusal, text(message.refusal)?);
+        for call in message.tool_calls.iter().flatten() {
+            let function = call.function.as_ref();
+            let arguments = match function.and_then(|function| function.arguments) {
+                Some(object) if !is_string(&object) => object.get().into(),
+                arguments => text(arguments)?,
+            };
+            let (id, name) = (text(call.id)?, text(function.and_then(|function| function.name))?);
+            let index = self.index_of(call.index, &id, !name.is_empty());
+            out.extend([Delta::Tool { index, call: ToolCall { id, name, arguments } }]);
+        }
+        Ok(())
+    }
+
+    /// Numbers the calls from 0, also where a provider leaves `index` out or gives every call the same one.
+    fn index_of(&mut self, stated: Option<u64>, id: &str, has_name: bool) -> usize {
+        let continues = |(index, known): &(Option<u64>, String)| match (stated, id) {
+            (None, "") => !has_name,
+            (_, "") => *index == stated,
+            _ => *index == stated && known == id,
+        };
+        self.calls.iter().rposition(continues).unwrap_or_else(|| {
+            self.calls.push((stated, id.into()));
+            self.calls.len() - 1
+        })
+    }
+
+    fn finish_reason(&self, reason: &str) -> FinishReason {
+        match reason {
+            "tool_calls" | "function_call" => FinishReason::ToolCalls,
+            "stop" if !self.calls.is_empty() => FinishReason::ToolCalls,
+            "stop" => FinishReason::Stop,
+            "length" | "model_length" => FinishReason::Length,
+            "content_filter" => FinishReason::ContentFilter,
+            other => FinishReason::Other(other.into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::wire::Answer;
+
+    #[test]
+    fn every_vendors_usage_is_counted_the_same_way() {
+        let billing = |usage| glance(json!({"usage": usage}).to_string().as_bytes()).unwrap().billing.unwrap();
+        let xai = billing(
+            json!({"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 45, "cost_in_usd_ticks": 2_500_000_000u64}),
+        );
+        assert_eq!(xai, Billing { usage: Usage::new(10, 35), cost: Some(Usd::from_dollars(0.25)) });
+        let deepseek = billing(json!({"prompt_tokens": 10, "completion_tokens": 5, "prompt_cache_hit_tokens": 8}));
+        assert_eq!(deepseek.usage, Usage { cached_tokens: 8, ..Usage::new(10, 5) });
+        assert_eq!(billing(json!({"prompt_tokens": 1, "cost": 0.5})).cost, Some(Usd::from_dollars(0.5)));
+    }
+
+    #[test]
+    fn odd_streams_add_up_to_the_right_answer() {
+        let call = |id, name, arguments| json!({"tool_calls": [{"id": id, "function": {"name": name, "arguments": arguments}}]});
+        let parts =
+            json!({"content": [{"type": "thinking", "thinking": [{"text": "hm"}]}, {"type": "text", "text": "hi"}]});
+        let (mut decoder, mut answer) = (Decoder::default(), Answer::default());
+        for (delta, finish) in [
+            (parts, None),
+            (call("a", "f", "{"), None),
+            (call("", "", "}"), None),
+            (call("b", "g", "[]"), Some("stop")),
+        ] {
+            let event = json!({"choices": [{"delta": delta, "finish_reason": finish}]}).to_string();
+            decoder.decode(event.as_bytes(), &mut answer).unwrap();
+        }
+        let calls: Vec<_> =
+            answer.tool_calls.iter().map(|call| format!("{} {}{}", call.id, call.name, call.arguments)).collect();
+        assert_eq!(calls, ["a f{}", "b g[]"]);
+        assert_eq!((&*answer.reasoning, &*answer.text, answer.finish), ("hm", "hi", Some(FinishReason::ToolCalls)));
+    }
+}

@@ -1,0 +1,111 @@
+//! The one place where a provider's reply becomes a verdict.
+
+mod rules;
+#[cfg(test)]
+mod tests;
+
+use std::time::SystemTime;
+
+use actix_http::header::HeaderMap;
+use bytes::Bytes;
+use serde_json::Value;
+
+use self::rules::{Class, Evidence};
+use super::{Billing, Redactor, chat, hints::hint};
+use crate::types::{Delivery, Failure, Verdict, one_line};
+
+/// An error is parsed into a tree, so a huge one is judged by its status alone.
+const LARGEST_ERROR: usize = 256 << 10;
+
+/// A reply's status and headers, and when it came.
+#[derive(Clone, Copy)]
+pub(crate) struct Head<'a> {
+    pub status: u16,
+    pub headers: &'a HeaderMap,
+    pub now: SystemTime,
+}
+
+impl<'a> Head<'a> {
+    pub fn is_ok(&self) -> bool {
+        (200..300).contains(&self.status)
+    }
+
+    pub fn header(&self, name: &str) -> Option<&'a str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+}
+
+/// Judges a whole reply. A success comes back without any key in it, with what the provider says it used.
+pub(crate) fn judge_reply(head: &Head, body: Bytes, redactor: &Redactor) -> Result<(Bytes, Option<Billing>), Failure> {
+    if !head.is_ok() {
+        return Err(judge_error(head, Some(head.status), redactor.error(body)));
+    }
+    match chat::glance(&body).map(|glance| (glance.is_error, glance.is_reply, glance.billing)) {
+        Ok((false, true, billing)) => Ok((redactor.answer(body), billing)),
+        Ok((true, ..)) => Err(judge_embedded(head, redactor.error(body))),
+        _ => Err(Failure {
+            status: Some(head.status),
+            ..Failure::fault(format!("HTTP {} without a reply in it", head.status))
+        }),
+    }
+}
+
+/// Judges an error that came inside a 200, by the status that it should have had.
+pub(super) fn judge_embedded(head: &Head, body: Bytes) -> Failure {
+    judge_error(head, None, body)
+}
+
+fn judge_error(head: &Head, status: Option<u16>, body: Bytes) -> Failure {
+    let text = String::from_utf8_lossy(&body[..body.len().min(LARGEST_ERROR)]);
+    let tree: Value = serde_json::from_str(&text).unwrap_or_default();
+    let root = tree.get(0).unwrap_or(&tree);
+    let error =
+        [&root["error"], &root["choices"][0]["error"], &root["response"]["error"]].into_iter().find(|e| e.is_object());
+    let error = error.unwrap_or(root);
+
+    let said = match [&error["message"], &root["error"], &root["detail"], &root["x_groq"]["error"]]
+        .into_iter()
+        .find(|v| !v.is_null())
+    {
+        Some(Value::String(message)) => message.clone(),
+        Some(other) => other.to_string(),
+        // A page from a proxy explains nothing, and a broken answer is no explanation.
+        None if text.trim_start().starts_with('<') || root.get("choices").is_some() => String::new(),
+        None => text.to_string(),
+    };
+    let codes = [
+        &error["code"],
+        &error["type"],
+        &error["status"],
+        &error["details"]["error_code"],
+        &error["metadata"]["error_type"],
+        &error["metadata"]["limit_source"],
+        &error["availability"]["code"],
+    ];
+    let codes =
+        codes.into_iter().filter_map(|code| code.as_str().map(Into::into).or_else(|| Some(code.as_u64()?.to_string())));
+    let aws_code = head.header("x-amzn-errortype").and_then(|code| code.split(':').next()).map(Into::into);
+    let evidence = Evidence {
+        codes: codes.chain(aws_code).map(|code: String| code.to_lowercase()).collect(),
+        message: said.to_lowercase(),
+        error,
+        has_no_quota: head.header("x-ratelimit-limit-req-minute") == Some("0"),
+    };
+    let meant = status.unwrap_or_else(|| evidence.implied_status());
+    let class = Class::of(meant, &evidence);
+
+    let (verdict, scope, meaning) = class.consequences();
+    let lead = if status.is_some() { format!("HTTP {meant}") } else { format!("an error inside HTTP {}", head.status) };
+    let was_turned_away = status.is_some() && (verdict != Verdict::Fault || meant == 529);
+    Failure {
+        verdict,
+        scope,
+        delivery: if was_turned_away { Delivery::Rejected } else { Delivery::Sent },
+        status: Some(if verdict == Verdict::Fault { head.status } else { meant }),
+        what: meaning.map_or(lead.clone(), |meaning| format!("{lead}, {meaning}")).into(),
+        said: (!said.trim().is_empty()).then(|| one_line(&said)),
+        hint: hint(head, error),
+        is_final: head.header("x-should-retry") == Some("false"),
+        body: (!tree.is_null()).then(|| body.clone()),
+    }
+}

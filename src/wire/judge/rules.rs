@@ -1,0 +1,149 @@
+//! What providers' errors mean. Status and error code decide first; narrow phrases only where those cannot.
+
+use serde_json::Value;
+
+use self::Class::*;
+use crate::types::{Scope, Verdict};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Class {
+    Broken,
+    Throttled,
+    BadKey,
+    NoCredit,
+    Blocked,
+    NoAccess,
+    DailyQuota,
+    UnknownModel,
+    TooLarge,
+    Unsupported,
+    Filtered,
+    BadRequest,
+}
+
+/// An error's codes and message, in lower case.
+pub(super) struct Evidence<'a> {
+    pub codes: Vec<String>,
+    pub message: String,
+    pub error: &'a Value,
+    pub has_no_quota: bool,
+}
+
+/// Codes that mean the same whatever the status. The more particular come first.
+#[rustfmt::skip]
+const CODES: &[(Class, &[&str])] = &[
+    (Throttled, &["openrouter_in_flight_budget", "capacity_exceeded", "no_capacity", "modelnotreadyexception"]),
+    (TooLarge, &["context_length_exceeded", "exceed_context_size_error", "weight_exceeds_budget", "request_too_large",
+        "payload_too_large"]),
+    (NoCredit, &["insufficient_quota", "credit_balance_exhausted", "organization_spend_limit_exceeded",
+        "project_spend_limit_exceeded", "organization_usage_limit_exceeded", "enforced_spend_limit_reached",
+        "contract_spend_limit_reached", "billing_error", "billing_not_active", "blocked_api_access"]),
+    (BadKey, &["invalid_api_key", "authentication_error", "expiredtokenexception"]),
+    (Blocked, &["organization_on_hold", "organization_restricted", "access_terminated"]),
+    (Filtered, &["content_filter", "content_policy_violation", "invalid_prompt", "bio_policy", "refusal"]),
+    (BadRequest, &["previous_response_not_found", "constraint_filtered", "image_not_found"]),
+    (UnknownModel, &["model_not_found", "deploymentnotfound", "no_endpoints", "model_deprecated", "invalid_model",
+        "unknown_model", "model_decommissioned"]),
+    (NoAccess, &["failed_precondition", "model_terms_required", "model_permission_blocked_org",
+        "unsupported_country_region_territory", "region_restricted"]),
+    (Unsupported, &["unsupported_parameter", "unsupported_value", "unknown_parameter", "invalid_encrypted_content",
+        "3230", "3280"]),
+];
+
+/// Phrases, each only for the statuses that it is known to come with.
+#[rustfmt::skip]
+const PHRASES: &[(Class, &[u16], &[&str])] = &[
+    (TooLarge, &[402], &["fewer max_tokens"]),
+    (TooLarge, &[429], &["request too large for"]),
+    (TooLarge, &[400, 422], &["prompt is too long", "exceed context limit", "exceeds the maximum number of tokens",
+        "input is too long", "maximum context length", "maximum prompt length", "exceeds the available context size"]),
+    (NoCredit, &[400], &["credit balance is too low", "reached your specified"]),
+    (NoCredit, &[403, 429], &["account is not active", "prepayment credits", "spending cap", "used all available credits",
+        "key limit exceeded", "budget limit exceeded"]),
+    (DailyQuota, &[429], &["(tpd)", "(rpd)", "tokens per day", "limit: 0,"]),
+    (BadKey, &[400, 403], &["valid api key", "api key expired", "incorrect api key", "reported as leaked",
+        "authentication failed"]),
+    (Filtered, &[403], &["blocked by guardrail"]),
+    (Broken, &[403], &["used cloudflare to restrict access"]),
+    (UnknownModel, &[400], &["model identifier is invalid", "model not exist"]),
+    (BadRequest, &[404], &["previous response with id"]),
+    (Throttled, &[503], &["loading model", "server busy", "max-num-queued-reqs"]),
+    (Unsupported, &[400, 422], &["extra_forbidden", "extra inputs are not permitted", "unknown name", "unknown variant",
+        "unrecognized request argument", "is unsupported", "not supported", "does not support", "isn't supported",
+        "missing a thought_signature", "must be passed back", "function tools with reasoning_effort",
+        "assistant message prefill", "expected last role", "bound to a different conversation", "stream_options"]),
+];
+
+impl Evidence<'_> {
+    fn has_code(&self, codes: &[&str]) -> bool {
+        self.codes.iter().any(|code| codes.contains(&code.as_str()))
+    }
+
+    /// The status that an error inside a 200 would have had on its own.
+    pub fn implied_status(&self) -> u16 {
+        let stated = self.codes.iter().find_map(|code| code.parse().ok().filter(|status| (400..600).contains(status)));
+        stated.unwrap_or_else(|| match () {
+            () if self.has_code(&["rate_limit_exceeded", "rate_limit_error", "slow_down"]) => 429,
+            () if self.has_code(&["invalid_request_error"]) || CODES.iter().any(|(_, codes)| self.has_code(codes)) => {
+                400
+            }
+            () => 500,
+        })
+    }
+
+    fn names_a_daily_quota(&self) -> bool {
+        let details = self.error["details"].as_array().into_iter().flatten();
+        let mut violations = details.filter_map(|detail| detail["violations"].as_array()).flatten();
+        self.has_no_quota
+            || violations.any(|violation| violation["quotaId"].as_str().is_some_and(|id| id.contains("PerDay")))
+    }
+
+    fn names_a_filter(&self) -> bool {
+        ["reasons", "patterns"].iter().any(|field| !self.error["metadata"][field].is_null())
+    }
+}
+
+impl Class {
+    pub fn of(status: u16, evidence: &Evidence) -> Self {
+        let by_code = || CODES.iter().find(|(_, codes)| evidence.has_code(codes)).map(|(class, _)| *class);
+        let by_phrase = || {
+            let says = |phrases: &[&str]| phrases.iter().any(|phrase| evidence.message.contains(phrase));
+            PHRASES.iter().find(|(_, statuses, phrases)| statuses.contains(&status) && says(phrases)).map(|rule| rule.0)
+        };
+        // An empty reply or a web page comes from something in front of the API, and says nothing of the request.
+        let is_from_api = !evidence.message.trim().is_empty() || !evidence.codes.is_empty();
+        let by_status = || match status {
+            401 => BadKey,
+            402 => NoCredit,
+            413 | 414 | 431 => TooLarge,
+            429 if evidence.names_a_daily_quota() => DailyQuota,
+            429 | 498 => Throttled,
+            _ if !is_from_api => Broken,
+            400 | 422 => BadRequest,
+            403 if evidence.names_a_filter() => Filtered,
+            403 | 451 => NoAccess,
+            404 | 410 => UnknownModel,
+            415 => Unsupported,
+            _ => Broken,
+        };
+        (400..500).contains(&status).then(by_code).flatten().or_else(by_phrase).unwrap_or_else(by_status)
+    }
+
+    /// The verdict, whom it speaks against, and what to call it where the status is not enough.
+    pub fn consequences(self) -> (Verdict, Scope, Option<&'static str>) {
+        match self {
+            Broken => (Verdict::Fault, Scope::Model, None),
+            Throttled => (Verdict::Throttled, Scope::Model, None),
+            BadKey => (Verdict::Unusable, Scope::Account, Some("the key was refused")),
+            NoCredit => (Verdict::Unusable, Scope::Account, Some("no credit is left")),
+            Blocked => (Verdict::Unusable, Scope::Account, Some("the account is blocked")),
+            NoAccess => (Verdict::Unusable, Scope::Model, Some("no access to the model")),
+            DailyQuota => (Verdict::Unusable, Scope::Model, Some("the day's quota is spent")),
+            UnknownModel => (Verdict::Unusable, Scope::UnknownModel, Some("unknown model")),
+            TooLarge => (Verdict::CannotServe, Scope::Model, Some("too large")),
+            Unsupported => (Verdict::CannotServe, Scope::Model, Some("not supported there")),
+            Filtered => (Verdict::CallersFault, Scope::Model, Some("content filter")),
+            BadRequest => (Verdict::CallersFault, Scope::Model, None),
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! A JSON object's top-level fields, found once and changed by splicing.
+
+use std::{borrow::Cow, fmt, ops::Range};
+
+use bytes::Bytes;
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{Error, MapAccess, Visitor},
+};
+use serde_json::value::RawValue;
+
+const MOST_FIELDS: usize = 256;
+
+/// A field's new value as JSON text, or `None` to remove it.
+pub(crate) type Edit<'a> = (&'a str, Option<Bytes>);
+
+/// JSON text for values that always have one, such as strings and `json!` trees.
+pub(crate) fn json(value: &(impl Serialize + ?Sized)) -> Bytes {
+    serde_json::to_vec(value).unwrap_or_default().into()
+}
+
+/// Reads JSON that may borrow from `bytes`.
+pub(super) fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<T> {
+    // One vectorised check here spares serde_json a slower one for each value.
+    let text = simdutf8::basic::from_utf8(bytes).map_err(|_| serde_json::Error::custom("it is not UTF-8"))?;
+    serde_json::from_str(text)
+}
+
+/// Where `part` lies within `whole`, which it was borrowed from.
+pub(super) fn span(whole: &[u8], part: &[u8]) -> Range<usize> {
+    let start = part.as_ptr().addr() - whole.as_ptr().addr();
+    start..start + part.len()
+}
+
+#[derive(Clone, Debug)]
+enum Name {
+    At(Range<usize>),
+    Unescaped(String),
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Object {
+    bytes: Bytes,
+    fields: Vec<(Name, Range<usize>)>,
+}
+
+impl Object {
+    /// Checks the whole text, without recursion. A repeated field is refused, since readers disagree on which counts.
+    pub fn parse(bytes: Bytes) -> serde_json::Result<Self> {
+        let bytes = if bytes.starts_with("\u{feff}".as_bytes()) { bytes.slice(3..) } else { bytes };
+        let Fields(found) = parse(&bytes)?;
+        let fields = found.into_iter().map(|(name, value)| {
+            let name = match name {
+                Cow::Borrowed(name) => Name::At(span(&bytes, name.as_bytes())),
+                Cow::Owned(name) => Name::Unescaped(name),
+            };
+            (name, span(&bytes, value.get().as_bytes()))
+        });
+        Ok(Self { fields: fields.collect(), bytes })
+    }
+
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// Each field's name and JSON text.
+    pub fn fields(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.fields.iter().map(|(name, value)| match name {
+            Name::At(at) => (&self.bytes[at.clone()], &self.bytes[value.clone()]),
+            Name::Unescaped(name) => (name.as_bytes(), &self.bytes[value.clone()]),
+        })
+    }
+
+    /// A field's JSON text, unless it is absent or null.
+    pub fn raw(&self, name: &str) -> Option<&[u8]> {
+        self.fields().find(|(field, value)| *field == name.as_bytes() && *value != b"null").map(|(_, value)| value)
+    }
+
+    /// A field's value, if it has this type.
+    pub fn get<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Option<T> {
+        parse(self.raw(name)?).ok()
+    }
+
+    /// The array `name`, which may be absent, with `items` after its own.
+    pub fn extended(&self, name: &str, items: &[Bytes]) -> Bytes {
+        let own = self.raw(name).and_then(|array| array.strip_prefix(b"[")?.strip_suffix(b"]"));
+        let all: Vec<&[u8]> = own
+            .filter(|own| !own.trim_ascii().is_empty())
+            .into_iter()
+            .chain(items.iter().map(|item| &**item))
+            .collect();
+        [b"[", &*all.join(&b','), b"]"].concat().into()
+    }
+
+    /// The object with `edits` made, in pieces that share its memory. Of two edits to a field the later counts.
+    pub fn edited(&self, edits: &[Edit]) -> Vec<Bytes> {
+        let edit_of = |name: &[u8]| edits.iter().rev().find(|(edited, _)| edited.as_bytes() == name);
+        let mut pieces = Vec::with_capacity(2 * edits.len() + 2);
+        let inside = memchr::memchr(b'{', &self.bytes).map_or(0, |brace| brace + 1);
+        // Bytes before `copied` are dealt with, and the field in hand begins at `start`, with its comma.
+        let (mut copied, mut start, mut kept) = (0, inside, 0);
+        for ((name, _), (_, value)) in self.fields().zip(&self.fields) {
+            let edit = edit_of(name).map(|(_, new)| new);
+            if let Some(None) = edit {
+                pieces.push(self.bytes.slice(copied..start));
+                copied = value.end;
+            } else {
+                if kept == 0 && start != inside {
+                    copied = start + memchr::memchr(b',', &self.bytes[start..]).map_or(0, |comma| comma + 1);
+                }
+                if let Some(Some(new)) = edit {
+                    pieces.extend([self.bytes.slice(copied..value.start), new.clone()]);
+                    copied = value.end;
+                }
+                kept += 1;
+            }
+            start = value.end;
+        }
+        for edit @ (name, value) in edits {
+            let is_last = edit_of(name.as_bytes()).is_some_and(|last| std::ptr::eq(last, edit));
+            if let (Some(value), true) = (value, is_last && self.fields().all(|(field, _)| field != name.as_bytes())) {
+                let comma: &[u8] = if kept == 0 { b"" } else { b"," };
+                pieces.extend([
+                    self.bytes.slice(copied..start),
+                    [comma, &json(name), b":"].concat().into(),
+                    value.clone(),
+                ]);
+                (copied, kept) = (start, kept + 1);
+            }
+        }
+        pieces.push(self.bytes.slice(copied..));
+        pieces.retain(|piece| !piece.is_empty());
+        pieces
+    }
+}
+
+struct Fields<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
+
+/// A string that is only copied if it has escapes.
+#[derive(Deserialize)]
+pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+impl<'de> Deserialize<'de> for Fields<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Fields(Vec::with_capacity(8)))
+    }
+}
+
+impl<'de> Visitor<'de> for Fields<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a JSON object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((Text(name), value)) = map.next_entry()? {
+            if self.0.iter().any(|(seen, _)| *seen == name) {
+                return Err(A::Error::custom(format_args!("the field {name:?} appears twice")));
+            }
+            if self.0.len() == MOST_FIELDS {
+                return Err(A::Error::custom(format_args!("it has more than {MOST_FIELDS} top-level fields")));
+            }
+            self.0.push((name, value));
+        }
+        Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Map, Value};
+
+    use super::*;
+
+    fn edited(text: &str, edits: &[Edit]) -> String {
+        String::from_utf8(Object::parse(Bytes::copy_from_slice(text.as_bytes())).unwrap().edited(edits).concat())
+            .unwrap()
+    }
+
+    #[test]
+    fn only_the_edited_bytes_change() {
+        let text = r#" { "x" : {"model": 1.50}, "mod\u0065l" :  "a" , "n":1e400 } "#;
+        assert_eq!(edited(text, &[("model", Some(json("b")))]), text.replace(r#""a""#, r#""b""#));
+        assert_eq!(edited("\u{feff}{}", &[]), "{}");
+    }
+
+    #[test]
+    fn a_repeated_field_is_refused_however_it_is_spelt() {
+        let error = Object::parse(r#"{"model":"a","mod\u0065l":"b"}"#.into()).unwrap_err();
+        assert!(error.to_string().contains(r#""model" appears twice"#), "{error}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::policy::seeded())]
+
+        #[test]
+        fn splicing_agrees_with_editing_a_tree(
+            fields in prop::collection::btree_map("[a-d,{]", "[a,}\"]{0,3}", 0..6),
+            edits in prop::collection::vec(("[a-d,{]", prop::option::of(0..9u8)), 0..6),
+            is_pretty: bool,
+        ) {
+            let text = if is_pretty { serde_json::to_string_pretty(&fields) } else { serde_json::to_string(&fields) }.unwrap();
+            let mut tree: Map<String, Value> = serde_json::from_str(&text).unwrap();
+            for (name, value) in &edits {
+                match value {
+                    Some(value) => tree.insert(name.clone(), (*value).into()),
+                    None => tree.remove(name),
+                };
+            }
+            let edits: Vec<Edit> = edits.iter().map(|(name, value)| (name.as_str(), value.map(|value| json(&value)))).collect();
+            let spliced = edited(&text, &edits);
+            prop_assert!(Object::parse(spliced.clone().into()).is_ok());
+            prop_assert_eq!(serde_json::from_str::<Map<_, _>>(&spliced).unwrap(), tree);
+        }
+    }
+}

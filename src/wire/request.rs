@@ -1,0 +1,171 @@
+//! A caller's request: the untouched bytes, and the few facts that routing needs.
+
+use std::sync::{Arc, LazyLock};
+
+use bytes::Bytes;
+use memchr::memmem::Finder;
+use serde::Deserialize;
+
+use super::{
+    Edit, Object, json,
+    object::{Text, parse},
+};
+use crate::types::{Error, one_line};
+
+const LONGEST_MODEL_NAME: usize = 256;
+/// What a provider charges for a typical image, whatever its size in bytes.
+const TOKENS_PER_IMAGE: u64 = 1000;
+/// No model comes near this, and sums of such caps cannot overflow.
+const LARGEST_CAP: u64 = 1 << 32;
+
+static INLINE_DATA: LazyLock<Finder> = LazyLock::new(|| Finder::new(";base64,"));
+
+#[derive(Clone, Debug)]
+pub(crate) struct Request {
+    pub object: Object,
+    /// The route that it names.
+    pub model: Arc<str>,
+    pub is_stream: bool,
+    /// It may do more than write an answer, so it must not run twice.
+    pub can_act: bool,
+    pub choices: u64,
+    /// An estimate.
+    pub input_tokens: u64,
+    pub output_cap: Option<u64>,
+}
+
+/// A request as one provider gets it.
+#[derive(Debug)]
+pub(crate) struct Outgoing {
+    pub pieces: Vec<Bytes>,
+    /// We asked for a stream's usage and the caller did not.
+    pub hides_usage: bool,
+}
+
+#[derive(Deserialize)]
+struct Tool<'a> {
+    #[serde(rename = "type", borrow)]
+    kind: Option<Text<'a>>,
+}
+
+impl Request {
+    pub fn parse(body: Bytes) -> Result<Self, Error> {
+        let object = Object::parse(body).map_err(Self::unreadable)?;
+        let Some(Text(model)) = object.get("model") else {
+            return Err(Error::invalid("the request needs a `model`, as a string"));
+        };
+        if model.is_empty() || model.len() > LONGEST_MODEL_NAME || model.contains(char::is_control) {
+            return Err(Error::invalid(format!("`model` must be 1 to {LONGEST_MODEL_NAME} bytes of printable text")));
+        }
+        let is_stream = object.raw("stream").map_or(Ok(false), parse);
+        let is_hosted = |tool: &Tool| tool.kind.as_ref().is_some_and(|kind| !matches!(&*kind.0, "function" | "custom"));
+        let choices = object.get::<u64>("n").unwrap_or(1).clamp(1, 128);
+        let cap = ["max_completion_tokens", "max_tokens"].iter().find_map(|name| object.get::<u64>(name));
+        Ok(Self {
+            model: model.as_ref().into(),
+            is_stream: is_stream.map_err(|_| Error::invalid("`stream` must be true or false"))?,
+            can_act: object.get("background") == Some(true)
+                || object.raw("web_search_options").is_some()
+                || object.get::<Vec<Tool>>("tools").is_some_and(|tools| tools.iter().any(is_hosted)),
+            choices,
+            input_tokens: estimate_tokens(object.bytes()),
+            output_cap: cap.map(|cap| cap.min(LARGEST_CAP) * choices),
+            object,
+        })
+    }
+
+    pub fn unreadable(error: serde_json::Error) -> Error {
+        Error::invalid(format!("the request is not a valid JSON object: {}", one_line(&error.to_string())))
+    }
+
+    /// The same request with some fields changed.
+    pub fn with(&self, edits: &[Edit]) -> Result<Self, Error> {
+        Self::parse(self.object.edited(edits).concat().into())
+    }
+
+    /// The same request for a stream or for a plain reply.
+    pub fn streaming(self, is_stream: bool) -> Result<Self, Error> {
+        match (self.is_stream, is_stream) {
+            (false, true) => self.with(&[("stream", Some(json(&true)))]),
+            (true, false) => self.with(&[("stream", None), ("stream_options", None)]),
+            _ => Ok(self),
+        }
+    }
+
+    /// The facts alone, for when the body cannot be needed again.
+    pub fn without_body(&self) -> Self {
+        Self { object: Object::default(), model: self.model.clone(), ..*self }
+    }
+
+    /// Whether it refers to something that one provider stores, such as an uploaded file.
+    pub fn names_stored_state(&self) -> bool {
+        memchr::memmem::find(self.object.bytes(), br#""file_id""#).is_some()
+    }
+
+    pub fn asks_for_usage(&self) -> bool {
+        self.stream_options().is_some_and(|options| options.get("include_usage") == Some(true))
+    }
+
+    fn stream_options(&self) -> Option<Object> {
+        Object::parse(self.object.bytes().slice_ref(self.object.raw("stream_options")?)).ok()
+    }
+
+    /// The body for a provider that calls the model `model`, and that may be asked for a stream's usage.
+    pub fn outgoing(&self, model: &str, may_ask_for_usage: bool) -> Outgoing {
+        let hides_usage = self.is_stream && may_ask_for_usage && !self.asks_for_usage();
+        let mut edits = Vec::new();
+        if *self.model != *model {
+            edits.push(("model", Some(json(model))));
+        }
+        if hides_usage {
+            let own = self.stream_options().map(|own| own.edited(&[("include_usage", Some(json(&true)))]).concat());
+            edits.push(("stream_options", Some(own.map_or(r#"{"include_usage":true}"#.into(), Bytes::from))));
+        }
+        Outgoing { pieces: self.object.edited(&edits), hides_usage }
+    }
+}
+
+/// A token for every four bytes, except that inline data counts as an image.
+fn estimate_tokens(mut body: &[u8]) -> u64 {
+    let (mut text, mut images) = (0, 0);
+    while let Some(start) = INLINE_DATA.find(body) {
+        (text, images) = (text + start, images + 1);
+        body = memchr::memchr(b'"', &body[start..]).map_or(&[], |end| &body[start + end..]);
+    }
+    (text + body.len()).div_ceil(4) as u64 + images * TOKENS_PER_IMAGE
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn request(fields: &str) -> Request {
+        Request::parse(format!(r#"{{"model":"m"{fields}}}"#).into()).unwrap()
+    }
+
+    #[test]
+    fn an_image_counts_as_an_image_not_as_its_bytes() {
+        let tokens = request(&format!(r#","url":"data:image/png;base64,{}""#, "A".repeat(4_000_000))).input_tokens;
+        assert!((1000..1020).contains(&tokens), "{tokens}");
+    }
+
+    #[test]
+    fn hosted_tools_and_background_can_act() {
+        let fields = [
+            r#","tools":[{"type":"function"}]"#,
+            r#","tools":[{"type":"function"},{"type":"mcp"}]"#,
+            r#","background":true"#,
+        ];
+        assert_eq!(fields.map(|fields| request(fields).can_act), [false, true, true]);
+    }
+
+    #[test]
+    fn usage_is_asked_for_beside_the_callers_own_options() {
+        let outgoing = request(r#","stream":true,"stream_options":{"x":1}"#).outgoing("m", true);
+        assert_eq!(
+            outgoing.pieces.concat(),
+            br#"{"model":"m","stream":true,"stream_options":{"x":1,"include_usage":true}}"#
+        );
+        assert!(!request(r#","stream":true,"stream_options":{"include_usage":true}"#).outgoing("m", true).hides_usage);
+    }
+}

@@ -1,0 +1,135 @@
+//! Follows a provider's stream: has content begun, has it finished, has it failed?
+
+use std::time::SystemTime;
+
+use bytes::Bytes;
+
+use super::{
+    Billing, Head, Redactor, chat,
+    judge::judge_embedded,
+    object::span,
+    sse::{self, Framer},
+    stencil::Stencil,
+};
+use crate::types::Failure;
+
+/// The largest single event, and the most that may come before the first content.
+pub(crate) const LARGEST_EVENT: usize = 32 << 20;
+
+#[derive(Debug, Default)]
+pub(crate) struct StreamReader {
+    framer: Framer,
+    stencil: Stencil,
+    hides_usage: bool,
+    unfinished_choices: u64,
+    preamble: usize,
+    /// Events with content, and the bytes of it.
+    content: (u64, u64),
+    has_end_marker: bool,
+    pub billing: Option<Billing>,
+}
+
+impl StreamReader {
+    pub fn new(choices: u64, hides_usage: bool) -> Self {
+        Self { unfinished_choices: choices, hides_usage, ..Self::default() }
+    }
+
+    /// From here on a failure can no longer be hidden from the caller.
+    pub fn has_begun(&self) -> bool {
+        self.content.0 > 0 || self.is_complete()
+    }
+
+    /// The answer is whole, though its usage may be still to come.
+    pub fn is_complete(&self) -> bool {
+        self.unfinished_choices == 0 || self.has_end_marker
+    }
+
+    /// Nothing more can follow.
+    pub fn is_over(&self) -> bool {
+        self.has_end_marker
+    }
+
+    pub fn has_unfinished_event(&self) -> bool {
+        self.framer.unfinished() > 0
+    }
+
+    /// Grows with every piece of content, and with nothing else.
+    pub fn progress(&self) -> u64 {
+        self.content.0
+    }
+
+    pub fn estimated_output_tokens(&self) -> u64 {
+        self.content.0.max(self.content.1 / 4)
+    }
+
+    /// Adds to `out` what the caller may have of `chunk`: whole events, up to any that reports a failure.
+    pub fn read(
+        &mut self,
+        chunk: Bytes,
+        out: &mut impl Extend<Bytes>,
+        redactor: &Redactor,
+        now: impl Fn() -> SystemTime,
+    ) -> Result<(), Failure> {
+        let run = redactor.answer(self.framer.push(chunk));
+        let (mut passing, mut result) = (0..0, Ok(()));
+        for event in sse::events(&run) {
+            let at = span(&run, event.raw);
+            match self.judge(&event, redactor, &now) {
+                Ok(true) => passing.end = at.end,
+                Ok(false) => {
+                    out.extend((!passing.is_empty()).then(|| run.slice(passing.clone())));
+                    passing = at.end..at.end;
+                }
+                Err(failure) => result = Err(failure),
+            }
+            if result.is_err() || self.has_end_marker {
+                break;
+            }
+        }
+        if !self.has_begun() {
+            self.preamble += passing.len();
+        }
+        out.extend((!passing.is_empty()).then(|| run.slice(passing)));
+        if self.framer.unfinished().max(self.preamble) > LARGEST_EVENT {
+            return Err(Failure::fault(format!("an event or the stream's opening passed {} MiB", LARGEST_EVENT >> 20)));
+        }
+        result
+    }
+
+    /// Whether the event goes to the caller.
+    fn judge(
+        &mut self,
+        event: &sse::Event,
+        redactor: &Redactor,
+        now: impl Fn() -> SystemTime,
+    ) -> Result<bool, Failure> {
+        let data = &*event.data;
+        if let (Some(length), false) = (self.stencil.fit(data), event.name == b"error") {
+            self.note_content(length);
+            return Ok(true);
+        }
+        if event.is_keep_alive() {
+            return Ok(self.has_begun());
+        }
+        let glance = match chat::glance(data) {
+            Ok(glance) if !glance.is_error && event.name != b"error" => glance,
+            Err(_) if event.name != b"error" => return Err(Failure::fault("the stream held an unreadable event")),
+            _ => {
+                let head = Head { status: 200, headers: &Default::default(), now: now() };
+                return Err(judge_embedded(&head, redactor.error(Bytes::copy_from_slice(data))));
+            }
+        };
+        self.note_content(glance.content);
+        self.unfinished_choices = self.unfinished_choices.saturating_sub(glance.finishes);
+        self.has_end_marker = glance.is_end;
+        self.billing = glance.billing.or(self.billing);
+        if glance.holes[0].is_some() {
+            self.stencil.cut(data, glance.holes.iter().flatten().map(|hole| hole.get()));
+        }
+        Ok(!(glance.is_only_usage && self.hides_usage))
+    }
+
+    fn note_content(&mut self, bytes: usize) {
+        self.content = (self.content.0 + u64::from(bytes > 0), self.content.1 + bytes as u64);
+    }
+}
