@@ -1,0 +1,83 @@
+//! Spend, added up by day, provider, model and kind.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::{ToSpan, civil::Date};
+use serde::{Deserialize, Serialize};
+
+use crate::types::{CostReport, CostRow, Purpose, Totals, Usd};
+
+const EPOCH: Date = Date::constant(1970, 1, 1);
+
+/// What an entry counts: calls made for some purpose, or calls that the cache saved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Kind {
+    Saved,
+    #[serde(untagged)]
+    Call(Purpose),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Entry {
+    /// From 1970, in UTC.
+    pub day: i64,
+    pub provider: Arc<str>,
+    pub model: Arc<str>,
+    pub kind: Kind,
+}
+
+pub(super) fn date_of(day: i64) -> Date {
+    EPOCH.saturating_add(day.clamp(-100_000, 1_000_000).days())
+}
+
+pub(super) fn day_of(date: Date) -> i64 {
+    (date - EPOCH).get_days().into()
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Book(pub BTreeMap<Entry, Totals>);
+
+impl Book {
+    pub fn add(&mut self, entry: Entry, totals: Totals) {
+        *self.0.entry(entry).or_default() += totals;
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        other.0.iter().for_each(|(entry, totals)| self.add(entry.clone(), *totals));
+    }
+
+    /// One day's spend at one provider, or at all.
+    pub fn spent(&self, day: i64, provider: Option<&str>) -> Usd {
+        let counts = |entry: &Entry| {
+            entry.day == day && entry.kind != Kind::Saved && provider.is_none_or(|name| *entry.provider == *name)
+        };
+        self.0.iter().filter(|(entry, _)| counts(entry)).map(|(_, totals)| totals.cost_usd).sum()
+    }
+
+    pub fn report(&self) -> CostReport {
+        let (mut report, mut rows) = (CostReport::default(), BTreeMap::<_, Totals>::new());
+        for (entry, totals) in &self.0 {
+            match entry.kind {
+                Kind::Saved => {
+                    report.cache_saved += *totals;
+                    continue;
+                }
+                Kind::Call(Purpose::First) => {}
+                Kind::Call(Purpose::Retry) => report.retries += *totals,
+                Kind::Call(Purpose::Race) => report.races += *totals,
+                Kind::Call(Purpose::Probe) => report.probes += *totals,
+            }
+            report.total += *totals;
+            *rows.entry((entry.day, entry.provider.clone(), entry.model.clone())).or_default() += *totals;
+        }
+        let row = |((day, provider, model), totals): (_, Totals)| CostRow {
+            day: date_of(day).to_string(),
+            provider,
+            model,
+            totals,
+            mean_latency: totals.mean_latency(),
+        };
+        CostReport { rows: rows.into_iter().map(row).collect(), ..report }
+    }
+}

@@ -1,0 +1,117 @@
+//! Bodies on their way out and in.
+
+use std::{
+    convert::Infallible,
+    io::Write,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use actix_http::{
+    body::{BodySize, MessageBody},
+    error::PayloadError,
+    header::{self, HeaderMap},
+};
+use bytes::Bytes;
+use flate2::write::GzDecoder;
+use futures_util::{Stream, StreamExt, stream::LocalBoxStream};
+
+use crate::{
+    store::Held,
+    types::{Failure, Scope},
+};
+
+/// awc copies each slice into a buffer that lives as long as the response.
+const UPLOAD_SLICE: usize = 128 << 10;
+/// Gzip can grow a thousandfold, so it is unpacked in steps between which limits are checked.
+const GZIP_STEP: usize = 4 << 10;
+
+/// A request body of known length, sent from the pieces that it is made of.
+pub(super) struct Upload {
+    /// Last piece first.
+    pieces: Vec<Bytes>,
+}
+
+impl Upload {
+    pub fn new(pieces: &[Bytes]) -> Self {
+        Self { pieces: pieces.iter().rev().cloned().collect() }
+    }
+}
+
+impl MessageBody for Upload {
+    type Error = Infallible;
+
+    fn size(&self) -> BodySize {
+        BodySize::Sized(self.pieces.iter().map(|piece| piece.len() as u64).sum())
+    }
+
+    fn poll_next(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Bytes, Infallible>>> {
+        let large = self.pieces.last_mut().filter(|piece| piece.len() > UPLOAD_SLICE);
+        Poll::Ready(large.map(|piece| piece.split_to(UPLOAD_SLICE)).or_else(|| self.pieces.pop()).map(Ok))
+    }
+}
+
+/// A response body, unpacked if the provider packed it unasked.
+pub(super) struct Body {
+    /// Gone after the end or an error, which awc would otherwise repeat for ever.
+    chunks: Option<LocalBoxStream<'static, Result<Bytes, PayloadError>>>,
+    gzip: Option<Box<(GzDecoder<Vec<u8>>, Bytes)>>,
+}
+
+impl Body {
+    pub fn new(chunks: impl Stream<Item = Result<Bytes, PayloadError>> + 'static, headers: &HeaderMap) -> Self {
+        let is_gzip =
+            headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding.as_bytes().eq_ignore_ascii_case(b"gzip"));
+        Self {
+            chunks: Some(chunks.boxed_local()),
+            gzip: is_gzip.then(|| Box::new((GzDecoder::new(Vec::new()), Bytes::new()))),
+        }
+    }
+
+    pub fn of(bytes: Bytes) -> Self {
+        Self { chunks: Some(futures_util::stream::iter([Ok(bytes)]).boxed_local()), gzip: None }
+    }
+
+    /// The next chunk, which may be empty. Cancelling loses nothing.
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
+        if let Some((decoder, packed)) = self.gzip.as_deref_mut().filter(|(_, packed)| !packed.is_empty()) {
+            let step = packed.split_to(packed.len().min(GZIP_STEP));
+            decoder
+                .write_all(&step)
+                .and_then(|()| decoder.flush())
+                .map_err(|_| Failure::fault("the reply's gzip is damaged"))?;
+            return Ok(Some(std::mem::take(decoder.get_mut()).into()));
+        }
+        let Some(chunks) = &mut self.chunks else { return Ok(None) };
+        match (chunks.next().await, self.gzip.as_deref_mut()) {
+            (Some(Ok(chunk)), None) => Ok(Some(chunk)),
+            (Some(Ok(chunk)), Some((_, packed))) => {
+                *packed = chunk;
+                Ok(Some(Bytes::new()))
+            }
+            (end, _) => {
+                self.chunks = None;
+                end.transpose().map_err(|_| Failure::fault("the connection broke in the middle of the reply"))
+            }
+        }
+    }
+
+    /// All of it. A body that comes in one chunk is not copied.
+    pub async fn whole(&mut self, limit: usize, held: &mut Held) -> Result<Bytes, Failure> {
+        let first = self.next().await?.unwrap_or_default();
+        let mut whole = Vec::new();
+        while let Some(chunk) = self.next().await? {
+            if whole.is_empty() {
+                whole.extend_from_slice(&first);
+            }
+            if whole.len() + chunk.len() > limit {
+                return Err(Failure::fault(format!("the reply passed {} MiB", limit >> 20)));
+            }
+            if !held.grow(chunk.len()) {
+                return Err(Failure::fault("the reply does not fit within `max_buffered`").within(Scope::Ours));
+            }
+            whole.extend_from_slice(&chunk);
+        }
+        Ok(if whole.is_empty() { first } else { whole.into() })
+    }
+}

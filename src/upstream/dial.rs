@@ -1,0 +1,145 @@
+//! Opens connections: name lookup, TCP and TLS. awc only ever sees the plain HTTP inside.
+
+use std::{
+    cell::OnceCell,
+    io,
+    net::SocketAddr,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::{
+    net::{TcpStream, lookup_host},
+    sync::Mutex,
+    time::{Instant, sleep},
+};
+use tokio_rustls::TlsConnector;
+
+use super::socket::{Io, Socket};
+use crate::config::{ConfigError, Endpoint};
+
+const LOOKUP_LIFE: Duration = Duration::from_secs(30);
+/// How long one address has before the next is tried beside it, so that a dead IPv6 route costs little.
+const HEAD_START: Duration = Duration::from_millis(250);
+/// Keeps NAT mappings alive under a model that thinks for minutes, and finds dead peers.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
+
+/// The system's roots, read once and only if some provider needs TLS.
+#[derive(Default)]
+pub(crate) struct Trust(OnceCell<Arc<RootCertStore>>);
+
+impl Trust {
+    fn connector(&self, endpoint: &Endpoint) -> Result<TlsConnector, ConfigError> {
+        let mut roots = Arc::clone(self.0.get_or_init(|| {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            Arc::new(roots)
+        }));
+        if !endpoint.extra_roots.is_empty() {
+            Arc::make_mut(&mut roots).add_parsable_certificates(endpoint.extra_roots.iter().cloned());
+        }
+        let mistake = |why: &str| ConfigError::new("", format!("provider `{}` cannot use TLS: {why}", endpoint.name));
+        if roots.is_empty() {
+            return Err(
+                mistake("this system has no root certificates").fix("install `ca-certificates`, or set `ca_file`")
+            );
+        }
+        // An application's own choice comes first. Ring is ours because it builds with nothing but a C compiler.
+        #[expect(deprecated, reason = "only for its lack of post-quantum key exchange")]
+        let ring = || Arc::new(rustls::crypto::ring::default_provider());
+        let crypto = rustls::crypto::CryptoProvider::get_default().cloned().unwrap_or_else(ring);
+        let versions = ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions();
+        let mut config =
+            versions.map_err(|error| mistake(&error.to_string()))?.with_root_certificates(roots).with_no_client_auth();
+        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        Ok(Arc::new(config).into())
+    }
+}
+
+/// What all threads share about reaching one provider.
+pub(crate) struct Remote {
+    pub endpoint: Arc<Endpoint>,
+    tls: Option<TlsConnector>,
+    /// Held during a lookup, so that a burst of connections makes one.
+    addresses: Mutex<Option<(Instant, Vec<SocketAddr>)>>,
+    /// It has turned down `stream_options`, so we no longer add that.
+    pub(super) refuses_stream_options: AtomicBool,
+}
+
+impl Remote {
+    pub fn new(endpoint: Arc<Endpoint>, trust: &Trust) -> Result<Self, ConfigError> {
+        let tls = endpoint.url.is_https.then(|| trust.connector(&endpoint)).transpose()?;
+        Ok(Self { endpoint, tls, addresses: Mutex::new(None), refuses_stream_options: AtomicBool::new(false) })
+    }
+
+    pub(super) async fn dial(&self) -> io::Result<Socket> {
+        let url = &self.endpoint.url;
+        #[cfg(test)]
+        if let Some(io) = in_memory::dial(&url.host) {
+            return io.map(Socket::new);
+        }
+        let tcp = first_to_connect(self.look_up(&url.host, url.port).await?).await?;
+        tcp.set_nodelay(true)?;
+        SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
+        let io: Box<dyn Io> = match &self.tls {
+            Some(tls) => {
+                Box::new(tls.connect(ServerName::try_from(url.host.clone()).map_err(io::Error::other)?, tcp).await?)
+            }
+            None => Box::new(tcp),
+        };
+        Ok(Socket::new(io))
+    }
+
+    async fn look_up(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+        let mut known = self.addresses.lock().await;
+        if let Some((_, addresses)) = known.as_ref().filter(|(at, _)| at.elapsed() < LOOKUP_LIFE) {
+            return Ok(addresses.clone());
+        }
+        // Old addresses are a better bet than none when only the resolver is down.
+        let found = lookup_host((host, port)).await.map(Vec::from_iter);
+        let addresses = found.or_else(|error| known.take().map(|(_, old)| old).ok_or(error))?;
+        *known = Some((Instant::now(), addresses.clone()));
+        Ok(addresses)
+    }
+}
+
+async fn first_to_connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let (mut untried, mut connecting) = (addresses.into_iter(), FuturesUnordered::new());
+    let mut failure = io::Error::other("the name has no address");
+    loop {
+        connecting.extend(untried.next().map(TcpStream::connect));
+        tokio::select! {
+            connected = connecting.next() => match connected {
+                Some(Ok(tcp)) => return Ok(tcp),
+                Some(Err(error)) => failure = error,
+                None => return Err(failure),
+            },
+            () = sleep(HEAD_START), if untried.len() > 0 => {}
+        }
+    }
+}
+
+/// Connections without sockets, so that whole systems can be tested on a paused clock.
+#[cfg(test)]
+pub(crate) mod in_memory {
+    use std::{cell::RefCell, io};
+
+    use super::Io;
+
+    type Network = Box<dyn Fn(&str) -> io::Result<Box<dyn Io>>>;
+
+    thread_local!(static NETWORK: RefCell<Option<Network>> = RefCell::default());
+
+    /// Sends this thread's connections to `accept`, which is given the host's name.
+    pub(crate) fn install<T: Io + 'static>(accept: impl Fn(&str) -> io::Result<T> + 'static) {
+        NETWORK.set(Some(Box::new(move |host| Ok(Box::new(accept(host)?)))));
+    }
+
+    pub(super) fn dial(host: &str) -> Option<io::Result<Box<dyn Io>>> {
+        NETWORK.with_borrow(|network| network.as_ref().map(|accept| accept(host)))
+    }
+}
