@@ -1,0 +1,183 @@
+//! The task that carries one request, on its Router's thread.
+//!
+//! [`search`] finds the provider that answers. A plain reply is then handed over, and a stream is passed on by
+//! [`relay`]. Whatever a call holds is given back when it is dropped, so it may be cancelled at any await.
+
+mod caching;
+mod flight;
+mod relay;
+mod search;
+
+use std::{panic::AssertUnwindSafe, rc::Rc, sync::Arc, time::Instant};
+
+use actix::{Addr, dev::OneshotSender};
+use futures_util::{FutureExt, future::OptionFuture};
+use tokio::sync::Notify;
+
+use self::{caching::Cacheable, flight::Flight};
+use super::{
+    Deferred, Reply, ReplyStream, Router,
+    complete::Options,
+    now,
+    reply::Receipt,
+    shared::Running,
+    table::{Route, Target},
+};
+use crate::{
+    config::{Config, Settings},
+    policy::{Plan, Step},
+    store::{Copy, Held, Lead},
+    types::{Attempt, Error},
+    upstream::{Answered, Client},
+    wire::Request,
+};
+
+/// What the calls of one Router share.
+pub(super) struct Home {
+    pub router: Addr<Router>,
+    pub settings: Arc<Settings>,
+    /// One for each provider, in the table's order.
+    pub clients: Vec<Rc<Client>>,
+    pub has_stopped: Notify,
+}
+
+pub(super) struct Call {
+    home: Rc<Home>,
+    running: Running,
+    /// The request's share of `max_buffered`.
+    held: Held,
+    route: Arc<Route>,
+    request: Rc<Request>,
+    options: Options,
+    plan: Plan,
+    /// What the Router last said to do, until it is done.
+    step: Option<Step>,
+    deadline: Instant,
+    /// Attempts that have ended.
+    attempts: Vec<Attempt>,
+    /// Attempts that are running. There is more than one only in a race.
+    flights: Vec<Flight>,
+    /// Set while the answer is one for the cache.
+    lead: Option<Lead>,
+}
+
+/// How an answer began.
+enum Found {
+    Live(Flight, Answered),
+    Cached(Arc<Copy>, Receipt),
+}
+
+/// The way back to whoever sent the message. After `do_send` there is none, and the call runs to its end.
+pub(super) struct Caller<T>(Option<OneshotSender<Result<T, Error>>>);
+
+impl<T> Caller<T> {
+    fn reply(&mut self, result: Result<T, Error>) {
+        self.0.take().map(|sender| sender.send(result));
+    }
+
+    async fn gone(&mut self) {
+        match &mut self.0 {
+            Some(sender) => sender.closed().await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+impl Call {
+    pub fn new(
+        home: Rc<Home>,
+        running: Running,
+        held: Held,
+        route: Arc<Route>,
+        request: Request,
+        options: Options,
+        (plan, first): (Plan, Step),
+    ) -> Self {
+        let (request, deadline, step) = (Rc::new(request), plan.deadline().unwrap_or_else(now), Some(first));
+        let (attempts, flights) = (Vec::with_capacity(1), Vec::with_capacity(1));
+        Self { home, running, held, route, request, options, plan, step, deadline, attempts, flights, lead: None }
+    }
+
+    /// Runs an accepted call as a task of its own. `accepted` is `None` if accepting it panicked.
+    pub fn spawn<T: 'static>(
+        accepted: Option<Result<Self, Error>>,
+        run: impl AsyncFnOnce(&mut Self, &mut Caller<T>) + 'static,
+    ) -> Deferred<Result<T, Error>> {
+        Deferred(Box::new(move |reply| {
+            let mut caller = Caller(reply);
+            match accepted.unwrap_or_else(|| Err(Error::internal())) {
+                Ok(mut call) => drop(actix_rt::spawn(async move {
+                    if AssertUnwindSafe(run(&mut call, &mut caller)).catch_unwind().await.is_err() {
+                        caller.reply(Err(Error::internal()));
+                    }
+                })),
+                Err(error) => caller.reply(Err(error)),
+            }
+        }))
+    }
+
+    pub async fn answer_whole(&mut self, caller: &mut Caller<Reply>) {
+        let Some(found) = self.begin(caller).await else { return };
+        caller.reply(match found {
+            Found::Cached(copy, receipt) => Ok(Reply::new(copy.body.clone(), receipt)),
+            Found::Live(mut flight, Answered::Whole { body, .. }) => {
+                let attempt = flight.finish(None, now());
+                if let Some(lead) = self.lead.take() {
+                    lead.keep(&body, attempt.clone(), now());
+                }
+                Ok(Reply::new(body, self.receipt(attempt)))
+            }
+            Found::Live(_, Answered::Stream(_)) => Err(Error::internal()),
+        });
+    }
+
+    pub async fn answer_streaming(&mut self, caller: &mut Caller<ReplyStream>) {
+        match self.begin(caller).await {
+            Some(Found::Cached(copy, receipt)) => caller.reply(Ok(relay::replay(&copy, receipt))),
+            Some(Found::Live(flight, Answered::Stream(flow))) => Box::pin(self.relay(flight, flow, caller)).await,
+            Some(Found::Live(..)) => caller.reply(Err(Error::internal())),
+            None => {}
+        }
+    }
+
+    /// Finds the beginning of an answer. Without one, the caller has been told why or has left.
+    async fn begin<T>(&mut self, caller: &mut Caller<T>) -> Option<Found> {
+        let home = self.home.clone();
+        let mut has_stopped = std::pin::pin!(home.has_stopped.notified());
+        let from_cache = match Cacheable::of(self) {
+            Some(cacheable) => tokio::select! {
+                biased;
+                result = Box::pin(self.consult_cache(cacheable)) => result.transpose(),
+                () = caller.gone() => return None,
+                () = &mut has_stopped => Some(Err(Error::shutting_down())),
+            },
+            None => None,
+        };
+        let deserted = self.lead.as_ref().map(Lead::deserted);
+        let result = match from_cache {
+            Some(result) => result,
+            None => tokio::select! {
+                biased;
+                _ = caller.gone().then(|()| OptionFuture::from(deserted)) => return None,
+                result = self.search() => result,
+                () = has_stopped => Err(Error::shutting_down()),
+            },
+        };
+        result.or_else(|error| self.stand_in_for(error)).map_err(|error| caller.reply(Err(error))).ok()
+    }
+
+    fn config(&self) -> &Config {
+        &self.home.settings.config
+    }
+
+    fn target(&self, seat: usize) -> &Target {
+        &self.route.targets[self.plan.seats()[seat].index]
+    }
+
+    /// The receipt for the answer that the `last` attempt gave.
+    fn receipt(&mut self, last: Attempt) -> Receipt {
+        let mut receipt = Receipt::new(&last, std::mem::take(&mut self.attempts), None);
+        receipt.attempts.push(last);
+        receipt
+    }
+}

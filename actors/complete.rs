@@ -1,0 +1,313 @@
+//! The messages that ask for an answer.
+
+use std::{fmt, time::Duration};
+
+use actix::Message;
+use actix_http::header::{HeaderMap, HeaderName, HeaderValue};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Reply, ReplyStream};
+use crate::{
+    types::{Error, Priority},
+    wire::{self, Object, Request},
+};
+
+/// The only headers of a caller's that reach a provider.
+pub(crate) const FORWARDED: [&str; 5] =
+    ["traceparent", "tracestate", "x-request-id", "x-client-request-id", "openai-beta"];
+
+/// Asks for a whole answer. Dropping the reply's future cancels the call.
+///
+/// ```
+/// use std::time::Duration;
+/// use understudy::Complete;
+///
+/// let built = Complete::new("chat").system("Be brief.").user("Why is the sky blue?").max_tokens(200);
+/// let given = Complete::from_json(r#"{"model": "chat", "messages": [{"role": "user", "content": "Hi"}]}"#)
+///     .deadline(Duration::from_secs(30));
+/// ```
+#[derive(Default)]
+#[must_use = "a request does nothing until it is sent to a Router"]
+pub struct Complete {
+    /// The JSON that the rest is added to.
+    base: Bytes,
+    /// `base`, if it has been read already.
+    read: Option<Request>,
+    draft: Option<Box<Draft>>,
+    options: Options,
+}
+
+#[derive(Default)]
+struct Draft {
+    turns: Vec<Bytes>,
+    /// The last turn, while it is the user's and may still get images.
+    user_content: Option<Value>,
+    tools: Vec<Bytes>,
+    fields: Vec<(String, Bytes)>,
+    mistake: Option<String>,
+}
+
+/// What a request asks of us, as opposed to the model.
+#[derive(Default)]
+pub(super) struct Options {
+    pub deadline: Option<Duration>,
+    pub priority: Priority,
+    pub affinity: Option<String>,
+    pub providers: Option<Vec<String>>,
+    pub headers: HeaderMap,
+    pub credential: Bytes,
+    pub skips_cache: bool,
+    pub refreshes_cache: bool,
+    pub restarts_on_cut: bool,
+}
+
+impl Message for Complete {
+    type Result = Result<Reply, Error>;
+}
+
+impl Complete {
+    /// An empty conversation for the route `model`.
+    pub fn new(model: impl AsRef<str>) -> Self {
+        Self::from_json([br#"{"model":"#, &*wire::json(model.as_ref()), b"}"].concat())
+    }
+
+    /// A Chat Completions request as JSON. Providers get these very bytes, but for the model's name.
+    pub fn from_json(body: impl Into<Bytes>) -> Self {
+        Self { base: body.into(), ..Self::default() }
+    }
+
+    /// Adds a system turn.
+    pub fn system(self, text: impl AsRef<str>) -> Self {
+        self.message(json!({"role": "system", "content": text.as_ref()}))
+    }
+
+    /// Adds a user turn.
+    pub fn user(self, text: impl Into<String>) -> Self {
+        self.drafting(|draft| {
+            draft.end_user_turn();
+            draft.user_content = Some(text.into().into());
+        })
+    }
+
+    /// Adds an assistant turn.
+    pub fn assistant(self, text: impl AsRef<str>) -> Self {
+        self.message(json!({"role": "assistant", "content": text.as_ref()}))
+    }
+
+    /// Adds an earlier reply as an assistant turn, with its tool calls.
+    pub fn reply(self, reply: &Reply) -> Self {
+        self.message(reply.as_turn())
+    }
+
+    /// Adds the result of the tool call with this id.
+    pub fn tool_result(self, id: impl AsRef<str>, result: impl AsRef<str>) -> Self {
+        self.message(json!({"role": "tool", "tool_call_id": id.as_ref(), "content": result.as_ref()}))
+    }
+
+    /// Adds any turn, in the form of Chat Completions.
+    pub fn message(self, message: impl Serialize) -> Self {
+        self.drafting(|draft| {
+            draft.end_user_turn();
+            let message = draft.json("a message", &message);
+            draft.turns.push(message);
+        })
+    }
+
+    /// Adds an image to the last turn if that is the user's, or else as a user turn of its own.
+    pub fn image_url(self, url: impl Into<String>) -> Self {
+        self.drafting(|draft| {
+            let mut parts = match draft.user_content.take() {
+                Some(Value::Array(parts)) => parts,
+                text => text.into_iter().map(|text| json!({"type": "text", "text": text})).collect(),
+            };
+            parts.push(json!({"type": "image_url", "image_url": {"url": url.into()}}));
+            draft.user_content = Some(parts.into());
+        })
+    }
+
+    /// Adds an image from its bytes and a type such as `image/png`, as [`image_url`](Self::image_url) does.
+    pub fn image(self, media_type: &str, bytes: impl AsRef<[u8]>) -> Self {
+        self.image_url(format!("data:{media_type};base64,{}", BASE64_STANDARD.encode(bytes)))
+    }
+
+    /// Offers the model a function, whose `parameters` are a JSON Schema.
+    pub fn tool(self, name: &str, description: &str, parameters: impl Serialize) -> Self {
+        #[derive(Serialize)]
+        struct Function<'a, P> {
+            name: &'a str,
+            description: &'a str,
+            parameters: P,
+        }
+        self.drafting(|draft| {
+            let function = draft.json("a tool", &Function { name, description, parameters });
+            draft.tools.push([br#"{"type":"function","function":"#, &*function, b"}"].concat().into());
+        })
+    }
+
+    /// Sets `temperature`.
+    pub fn temperature(self, temperature: f64) -> Self {
+        self.field("temperature", temperature)
+    }
+
+    /// Sets `top_p`.
+    pub fn top_p(self, top_p: f64) -> Self {
+        self.field("top_p", top_p)
+    }
+
+    /// Caps the answer's length.
+    pub fn max_tokens(self, tokens: u32) -> Self {
+        self.field("max_tokens", tokens)
+    }
+
+    /// Sets any top-level field.
+    pub fn field(self, name: impl Into<String>, value: impl Serialize) -> Self {
+        self.drafting(|draft| {
+            let name = name.into();
+            let value = draft.json(&name, &value);
+            draft.fields.push((name, value));
+        })
+    }
+
+    /// Bounds all attempts and waits until the answer begins, in place of `[timeouts] deadline`.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.options.deadline = Some(deadline.min(Duration::from_hours(24 * 366)));
+        self
+    }
+
+    /// Says who goes first when requests have to wait.
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.options.priority = priority;
+        self
+    }
+
+    /// Sends requests with the same key to the same one of equal providers while that is healthy, so that its prompt
+    /// cache stays warm.
+    pub fn affinity(mut self, key: impl Into<String>) -> Self {
+        self.options.affinity = Some(key.into());
+        self
+    }
+
+    /// Allows only the providers with these names.
+    pub fn providers(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.providers = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Sends a header upstream. Only `traceparent`, `tracestate`, `x-request-id`, `x-client-request-id` and
+    /// `openai-beta` are allowed; a provider's `headers` setting takes any.
+    pub fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
+        let allowed = FORWARDED.iter().find(|allowed| allowed.eq_ignore_ascii_case(name));
+        let (Some(name), Ok(value)) = (allowed, HeaderValue::from_bytes(value.as_ref())) else {
+            return self.drafting(|draft| draft.mistake = Some(format!("the header {name:?} cannot be sent upstream")));
+        };
+        self.options.headers.append(HeaderName::from_static(name), value);
+        self
+    }
+
+    /// Says on whose behalf the request is made. Callers with different credentials never share cached answers.
+    pub fn credential(mut self, credential: impl Into<Bytes>) -> Self {
+        self.options.credential = credential.into();
+        self
+    }
+
+    /// Neither reads the cache nor writes to it.
+    pub fn skip_cache(mut self) -> Self {
+        self.options.skips_cache = true;
+        self
+    }
+
+    /// Takes no answer from the cache, but leaves its own there.
+    pub fn refresh_cache(mut self) -> Self {
+        self.options.refreshes_cache = true;
+        self
+    }
+
+    /// Asks for the same answer as a stream.
+    pub fn stream(self) -> CompleteStream {
+        CompleteStream(self)
+    }
+
+    fn drafting(mut self, change: impl FnOnce(&mut Draft)) -> Self {
+        change(self.draft.get_or_insert_default());
+        self
+    }
+
+    /// A request from JSON, and whether that asks for a stream. The Router will not read it a second time.
+    #[cfg(feature = "gateway")]
+    pub(crate) fn read(body: Bytes) -> Result<(Self, bool), Error> {
+        let request = Request::parse(body.clone())?;
+        let is_stream = request.is_stream;
+        Ok((Self { base: body, read: Some(request), ..Self::default() }, is_stream))
+    }
+
+    pub(super) fn into_parts(self, is_stream: bool) -> Result<(Request, Options), Error> {
+        let request = match (self.draft, self.read) {
+            (Some(draft), _) => Request::parse(draft.added_to(self.base)?)?,
+            (None, Some(request)) => request,
+            (None, None) => Request::parse(self.base)?,
+        };
+        Ok((request.streaming(is_stream)?, self.options))
+    }
+}
+
+impl Draft {
+    fn json(&mut self, what: &str, value: &impl Serialize) -> Bytes {
+        let written = serde_json::to_vec(value).map_err(|error| format!("{what} cannot be written as JSON: {error}"));
+        written.map_err(|mistake| self.mistake = Some(mistake)).unwrap_or_default().into()
+    }
+
+    fn end_user_turn(&mut self) {
+        let turn = |content| [br#"{"role":"user","content":"#, &*wire::json(&content), b"}"].concat().into();
+        self.turns.extend(self.user_content.take().map(turn));
+    }
+
+    fn added_to(mut self, base: Bytes) -> Result<Bytes, Error> {
+        self.end_user_turn();
+        if let Some(mistake) = self.mistake {
+            return Err(Error::invalid(mistake));
+        }
+        let base = Object::parse(base).map_err(Request::unreadable)?;
+        let lists =
+            [("messages", &self.turns), ("tools", &self.tools)].into_iter().filter(|(_, items)| !items.is_empty());
+        let lists = lists.map(|(name, items)| (name, Some(base.extended(name, items))));
+        let edits: Vec<_> =
+            lists.chain(self.fields.iter().map(|(name, value)| (&**name, Some(value.clone())))).collect();
+        Ok(base.edited(&edits).concat().into())
+    }
+}
+
+// Prompts must not reach a log by way of `{:?}`.
+impl fmt::Debug for Complete {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Complete").finish_non_exhaustive()
+    }
+}
+
+/// Asks for an answer as a stream. It is made by [`Complete::stream`].
+///
+/// The reply comes with the first content, so a failure before that is failed over unseen. Dropping the reply's future
+/// or the stream cancels the call.
+#[derive(Debug)]
+#[must_use = "a request does nothing until it is sent to a Router"]
+pub struct CompleteStream(pub(super) Complete);
+
+impl Message for CompleteStream {
+    type Result = Result<ReplyStream, Error>;
+}
+
+impl CompleteStream {
+    /// A Chat Completions request as JSON, which need not say `"stream": true`.
+    pub fn from_json(body: impl Into<Bytes>) -> Self {
+        Complete::from_json(body).stream()
+    }
+
+    /// For callers that can take back what they have shown: if the stream breaks off, a
+    /// [`Restart`](crate::StreamEvent::Restart) event comes, and the next provider answers from the beginning.
+    pub fn restart_on_cut(mut self) -> Self {
+        self.0.options.restarts_on_cut = true;
+        self
+    }
+}

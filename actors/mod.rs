@@ -1,0 +1,74 @@
+//! The three actors, their messages, and the task that carries one request.
+//!
+//! Handlers are short and synchronous. Everything that waits is a task of its own, because futures on an actor's
+//! context are all polled whenever one wakes.
+
+mod call;
+mod complete;
+mod messages;
+mod permit;
+mod provider;
+mod reply;
+mod reply_stream;
+mod router;
+mod shared;
+#[cfg(all(test, feature = "testing"))]
+mod simulation;
+mod spend;
+mod supervisor;
+mod table;
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Instant,
+};
+
+use actix::{
+    Actor, Context, Message,
+    dev::{MessageResponse, OneshotSender},
+};
+#[cfg(feature = "gateway")]
+pub(crate) use complete::FORWARDED;
+pub use complete::{Complete, CompleteStream};
+pub use messages::{GetCostReport, GetStatus, Shutdown};
+pub use reply::{Cached, Reply};
+pub use reply_stream::{ReplyStream, SseStream, StreamEvent};
+pub use router::Router;
+pub(crate) use shared::Shared;
+pub(crate) use supervisor::{Prepared, Supervisor, Wiring};
+
+/// Declares messages that have no reply.
+macro_rules! notices {
+    ($($message:ty),*) => {
+        $(impl actix::Message for $message {
+            type Result = ();
+        })*
+    };
+}
+use notices;
+
+/// A full mailbox would reorder messages without holding anybody back. Admission is what bounds the load.
+fn unbounded_context<A: Actor<Context = Context<A>>>() -> Context<A> {
+    let mut context = Context::new();
+    context.set_mailbox_capacity(0);
+    context
+}
+
+/// Tokio's clock, which tests can pause.
+fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
+}
+
+/// Runs a handler's work so that a panic costs that one message. Left alone, it would end the actor for good.
+fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(work)).ok()
+}
+
+/// A handler's answer that takes over the reply channel, to answer later and to see when the caller has left.
+pub struct Deferred<T>(Box<dyn FnOnce(Option<OneshotSender<T>>)>);
+
+impl<A: Actor, M: Message> MessageResponse<A, M> for Deferred<M::Result> {
+    fn handle(self, _: &mut A::Context, reply: Option<OneshotSender<M::Result>>) {
+        self.0(reply);
+    }
+}

@@ -1,0 +1,144 @@
+//! A whole answer, and how it was come by.
+
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{
+    types::{Attempt, Cost, FinishReason, ToolCall, Usage},
+    wire::{Answer, chat},
+};
+
+/// Why an answer came from the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cached {
+    /// It is within `fresh_for`, or was shared with an identical request in flight.
+    Fresh,
+    /// It is within `stale_for`, and stands in for a wait or an error.
+    Stale,
+}
+
+/// Where an answer came from.
+#[derive(Clone, Debug)]
+pub(super) struct Receipt {
+    pub provider: Arc<str>,
+    pub model: Arc<str>,
+    pub usage: Usage,
+    pub attempts: Vec<Attempt>,
+    pub cached: Option<Cached>,
+}
+
+impl Receipt {
+    /// For the answer that `origin` gave.
+    pub fn new(origin: &Attempt, attempts: Vec<Attempt>, cached: Option<Cached>) -> Self {
+        Self { provider: origin.provider.clone(), model: origin.model.clone(), usage: origin.usage, attempts, cached }
+    }
+}
+
+/// A whole answer. Its JSON is only read if you ask for a part of it; with several choices, the parts are the first's.
+#[derive(Clone)]
+pub struct Reply {
+    body: Bytes,
+    receipt: Receipt,
+    answer: OnceLock<Box<Answer>>,
+}
+
+impl Reply {
+    pub(super) fn new(body: Bytes, receipt: Receipt) -> Self {
+        Self { body, receipt, answer: OnceLock::new() }
+    }
+
+    pub(super) fn of_stream(answer: Answer, receipt: Receipt) -> Self {
+        Self { body: Bytes::new(), receipt, answer: Box::new(answer).into() }
+    }
+
+    fn answer(&self) -> &Answer {
+        self.answer.get_or_init(|| {
+            let mut answer = Answer::default();
+            // The body passed for a reply when it was judged. What cannot be decoded stays in `bytes`.
+            let _ = chat::Decoder::default().decode(&self.body, &mut answer);
+            answer.into()
+        })
+    }
+
+    /// What the model wrote; empty if it only called tools.
+    pub fn text(&self) -> &str {
+        &self.answer().text
+    }
+
+    /// The model's reasoning, where the provider shows it.
+    pub fn reasoning(&self) -> &str {
+        &self.answer().reasoning
+    }
+
+    /// The model's words if it refused.
+    pub fn refusal(&self) -> Option<&str> {
+        Some(&*self.answer().refusal).filter(|refusal| !refusal.is_empty())
+    }
+
+    /// The functions that the model wants run.
+    pub fn tool_calls(&self) -> &[ToolCall] {
+        &self.answer().tool_calls
+    }
+
+    /// Why the model stopped, if the provider said.
+    pub fn finish_reason(&self) -> Option<&FinishReason> {
+        self.answer().finish.as_ref()
+    }
+
+    /// The tokens of this answer. They are our estimate if the provider reported none.
+    pub fn usage(&self) -> Usage {
+        self.receipt.usage
+    }
+
+    /// What all attempts cost together.
+    pub fn cost(&self) -> Cost {
+        self.attempts().iter().map(|attempt| attempt.cost).sum()
+    }
+
+    /// The name of the provider that answered.
+    pub fn provider(&self) -> &str {
+        &self.receipt.provider
+    }
+
+    /// That provider's own name for the model.
+    pub fn model(&self) -> &str {
+        &self.receipt.model
+    }
+
+    /// Every call that was made, in the order in which they ended.
+    pub fn attempts(&self) -> &[Attempt] {
+        &self.receipt.attempts
+    }
+
+    /// Whether it came from the cache.
+    pub fn cached(&self) -> Option<Cached> {
+        self.receipt.cached
+    }
+
+    /// The provider's JSON, untouched. Empty at the end of a stream.
+    pub fn bytes(&self) -> &Bytes {
+        &self.body
+    }
+
+    /// The answer as a turn in a later request.
+    pub(super) fn as_turn(&self) -> Value {
+        chat::turn(self.answer())
+    }
+}
+
+// Answers must not reach a log by way of `{:?}`.
+impl fmt::Debug for Reply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reply")
+            .field("provider", &self.provider())
+            .field("attempts", &self.attempts())
+            .finish_non_exhaustive()
+    }
+}

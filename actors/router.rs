@@ -1,0 +1,226 @@
+//! The Router actor: picks providers by priority and health, and tells a call where to go when one fails.
+
+use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
+
+use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message, MessageResult, ResponseFuture};
+use futures_util::future::join_all;
+use rand::rngs::SmallRng;
+use tokio::sync::Notify;
+
+use super::{
+    Complete, CompleteStream, Deferred, GetCostReport, GetStatus, Reply, ReplyStream, Shutdown, Wiring,
+    call::{Call, Home},
+    complete::Options,
+    contained, now,
+    provider::{Republish, Standing},
+    supervisor::Stop,
+    table::{Route, Target},
+};
+use crate::{
+    policy::{Candidate, Plan, Seat, Situation, Step, order},
+    store::{Buffers, lock},
+    types::{CostReport, Error, Health, Status, one_line},
+    upstream::Client,
+};
+
+/// Connections that have been idle for one to two of these are closed.
+const SWEEP_EVERY: Duration = Duration::from_secs(30);
+
+/// A provider's standing has changed.
+pub(super) struct HealthChanged(pub Arc<str>, pub Standing);
+
+super::notices!(HealthChanged);
+
+/// A call's provider has failed, refused or stalled, and it asks what to do next.
+pub(super) struct Failover {
+    pub plan: Plan,
+    pub route: Arc<Route>,
+    /// The name that the request gave.
+    pub model: Arc<str>,
+}
+
+impl Message for Failover {
+    type Result = Option<(Plan, Step)>;
+}
+
+/// The actor that applications send their messages to: [`Complete`], [`CompleteStream`], [`GetStatus`],
+/// [`GetCostReport`] and [`Shutdown`]. Its address comes from [`Understudy`](crate::Understudy), and works from any
+/// thread and any runtime.
+pub struct Router {
+    wiring: Wiring,
+    home: Rc<Home>,
+    /// What each provider last published, unless that was good health.
+    ailing: BTreeMap<Arc<str>, Standing>,
+    rng: SmallRng,
+}
+
+impl Actor for Router {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        self.wiring.table.providers.iter().for_each(|provider| provider.tell(Republish));
+        context.run_interval(SWEEP_EVERY, |router, _| router.home.clients.iter().for_each(|client| client.sweep()));
+    }
+
+    fn stopped(&mut self, _: &mut Context<Self>) {
+        self.home.has_stopped.notify_waiters();
+    }
+}
+
+impl Router {
+    /// Starts a Router on this thread.
+    pub(crate) fn launch(wiring: Wiring) -> Addr<Self> {
+        let context = super::unbounded_context();
+        let clients =
+            wiring.table.providers.iter().map(|provider| Rc::new(Client::new(provider.remote.clone()))).collect();
+        let settings = wiring.table.settings.clone();
+        let home = Rc::new(Home { router: context.address(), settings, clients, has_stopped: Notify::new() });
+        let rng = wiring.shared.enrol(context.address());
+        context.run(Self { wiring, home, ailing: BTreeMap::new(), rng })
+    }
+
+    fn accept(&mut self, message: Complete, is_stream: bool) -> Result<Call, Error> {
+        let (shared, now) = (&self.wiring.shared, now());
+        let running = shared.begin_request().ok_or_else(Error::shutting_down)?;
+        let (request, options) = message.into_parts(is_stream)?;
+        let mut held = shared.buffers.share();
+        if !held.grow(request.object.bytes().len()) {
+            return Err(Buffers::full());
+        }
+        let route = self.wiring.table.route(&request.model)?.clone();
+        let deadline = now + options.deadline.unwrap_or(self.home.settings.config.timeouts.deadline);
+        let mut plan = Plan::new(self.seats(&route, &request.model, &options)?, deadline);
+        lock(&running.shared.retries).note_request(now);
+        let first = self.next_step(&mut plan, &route, &request.model);
+        Ok(Call::new(self.home.clone(), running, held, route, request, options, (plan, first)))
+    }
+
+    /// The route's candidates that the request allows, best first.
+    fn seats(&mut self, route: &Route, model: &str, options: &Options) -> Result<Vec<Seat>, Error> {
+        let allowed = options.providers.as_deref();
+        let is_named = |name: &str, provider: &str| name.trim().eq_ignore_ascii_case(provider);
+        let exists =
+            |name: &&String| self.home.settings.endpoints.iter().any(|endpoint| is_named(name, &endpoint.name));
+        if let Some(unknown) = allowed.into_iter().flatten().find(|name| !exists(name)) {
+            return Err(Error::invalid(format!("there is no provider named `{}`", one_line(unknown))));
+        }
+        let candidates = route.targets.iter().enumerate().map(|(index, target)| {
+            let (provider, endpoint) = (&target.provider, target.provider.endpoint());
+            let (name, priority, weight) = (&*endpoint.name, endpoint.priority, endpoint.weight);
+            let health = health(&self.ailing, target, model);
+            Candidate {
+                index,
+                name,
+                priority,
+                weight,
+                health,
+                latency: provider.latency(),
+                in_flight: provider.in_flight(),
+            }
+        });
+        let mut candidates: Vec<_> = candidates
+            .filter(|one| allowed.is_none_or(|names| names.iter().any(|name| is_named(name, one.name))))
+            .collect();
+        if candidates.is_empty() {
+            return Err(Error::invalid(format!(
+                "none of the providers that the request allows serves `{}`",
+                one_line(model)
+            )));
+        }
+        order(&mut candidates, self.home.settings.config.routing.balance, options.affinity.as_deref(), &mut self.rng);
+        Ok(candidates.iter().map(|one| Seat::new(one.index, route.targets[one.index].provider.endpoint())).collect())
+    }
+
+    fn next_step(&mut self, plan: &mut Plan, route: &Route, model: &str) -> Step {
+        let (config, now) = (&self.home.settings.config, now());
+        let has_retry_budget = &|| lock(&self.wiring.shared.retries).has_room(now);
+        let is_down = &|index: usize| health(&self.ailing, &route.targets[index], model) == Health::Unavailable;
+        plan.next(&mut Situation { config, now, rng: &mut self.rng, has_retry_budget, is_down })
+    }
+}
+
+fn health(ailing: &BTreeMap<Arc<str>, Standing>, target: &Target, model: &str) -> Health {
+    let Some((account, models)) = ailing.get(&target.provider.endpoint().name) else { return Health::Healthy };
+    *models.get(target.model.as_deref().unwrap_or(model)).unwrap_or(account)
+}
+
+impl Handler<Complete> for Router {
+    type Result = Deferred<Result<Reply, Error>>;
+
+    fn handle(&mut self, message: Complete, _: &mut Context<Self>) -> Self::Result {
+        Call::spawn(contained(|| self.accept(message, false)), Call::answer_whole)
+    }
+}
+
+impl Handler<CompleteStream> for Router {
+    type Result = Deferred<Result<ReplyStream, Error>>;
+
+    fn handle(&mut self, CompleteStream(message): CompleteStream, _: &mut Context<Self>) -> Self::Result {
+        Call::spawn(contained(|| self.accept(message, true)), Call::answer_streaming)
+    }
+}
+
+impl Handler<Failover> for Router {
+    type Result = MessageResult<Failover>;
+
+    fn handle(&mut self, Failover { mut plan, route, model }: Failover, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(contained(|| self.next_step(&mut plan, &route, &model)).map(|step| (plan, step)))
+    }
+}
+
+impl Handler<HealthChanged> for Router {
+    type Result = ();
+
+    fn handle(&mut self, HealthChanged(provider, standing): HealthChanged, _: &mut Context<Self>) {
+        if standing == Standing::default() {
+            self.ailing.remove(&provider);
+        } else {
+            self.ailing.insert(provider, standing);
+        }
+    }
+}
+
+impl Handler<GetStatus> for Router {
+    type Result = ResponseFuture<Status>;
+
+    fn handle(&mut self, _: GetStatus, _: &mut Context<Self>) -> Self::Result {
+        let Wiring { table, shared, .. } = self.wiring.clone();
+        Box::pin(async move {
+            let providers = join_all(table.providers.iter().map(|provider| provider.status())).await;
+            Status {
+                providers: providers.into_iter().flatten().collect(),
+                routes: table.names(),
+                ledger_error: shared.ledger.error(),
+            }
+        })
+    }
+}
+
+impl Handler<GetCostReport> for Router {
+    type Result = ResponseFuture<CostReport>;
+
+    fn handle(&mut self, _: GetCostReport, context: &mut Context<Self>) -> Self::Result {
+        // Once every Provider has answered, it has booked every call that ended before this message.
+        let (booked, shared) = (self.handle(GetStatus, context), self.wiring.shared.clone());
+        Box::pin(async move {
+            booked.await;
+            shared.ledger.report()
+        })
+    }
+}
+
+impl Handler<Shutdown> for Router {
+    type Result = ResponseFuture<()>;
+
+    fn handle(&mut self, _: Shutdown, _: &mut Context<Self>) -> Self::Result {
+        Box::pin(self.wiring.shut_down())
+    }
+}
+
+impl Handler<Stop> for Router {
+    type Result = ();
+
+    fn handle(&mut self, _: Stop, context: &mut Context<Self>) {
+        context.stop();
+    }
+}

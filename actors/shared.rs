@@ -1,0 +1,100 @@
+//! The little that all threads share. Everything else belongs to one actor.
+
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
+};
+
+use actix::Addr;
+use rand::{SeedableRng, rngs::SmallRng};
+
+use super::Router;
+use crate::{
+    config::Config,
+    policy::{Allowance, Purse},
+    store::{Buffers, Cache, Ledger, lock, today},
+    telemetry::Telemetry,
+    types::Usd,
+};
+
+pub(crate) struct Shared {
+    pub(super) retries: Mutex<Allowance>,
+    pub(super) hedges: Mutex<Allowance>,
+    /// The budget of all providers together.
+    pub(super) purse: Mutex<Purse>,
+    pub(super) ledger: Ledger,
+    pub(super) cache: Option<Arc<Cache>>,
+    pub(super) telemetry: Telemetry,
+    pub buffers: Buffers,
+    routers: Mutex<Vec<Addr<Router>>>,
+    rng: Mutex<SmallRng>,
+    serial: AtomicU64,
+    running: AtomicUsize,
+    is_stopping: AtomicBool,
+}
+
+impl Shared {
+    pub(super) fn new(config: &Config, ledger: Ledger, rng: SmallRng) -> Self {
+        let purse = Purse::new(config.budget.daily_usd.map(Usd::from_dollars), today(), ledger.spent(today(), None));
+        Self {
+            retries: Allowance::for_retries(config.retry.budget).into(),
+            hedges: Allowance::for_hedges(config.hedge.as_ref().map_or(0.0, |hedge| hedge.budget)).into(),
+            purse: purse.into(),
+            ledger,
+            cache: config.cache.clone().map(|rules| Arc::new(Cache::new(rules))),
+            telemetry: Telemetry::default(),
+            buffers: Buffers::new(config.queue.max_buffered),
+            routers: Mutex::default(),
+            rng: rng.into(),
+            serial: AtomicU64::new(0),
+            running: AtomicUsize::new(0),
+            is_stopping: AtomicBool::new(false),
+        }
+    }
+
+    /// Makes a Router known, and gives it randomness of its own.
+    pub(super) fn enrol(&self, router: Addr<Router>) -> SmallRng {
+        lock(&self.routers).push(router);
+        SmallRng::from_rng(&mut *lock(&self.rng))
+    }
+
+    /// The Routers whose threads still run.
+    pub(super) fn routers(&self) -> Vec<Addr<Router>> {
+        let mut routers = lock(&self.routers);
+        routers.retain(Addr::connected);
+        routers.clone()
+    }
+
+    /// Counts a request in and gives it its number, unless a shutdown has begun.
+    pub(super) fn begin_request(self: &Arc<Self>) -> Option<Running> {
+        // Counted first, so that a shutdown either sees the request or is seen by it.
+        self.running.fetch_add(1, SeqCst);
+        let running = Running { serial: self.serial.fetch_add(1, SeqCst), shared: self.clone() };
+        (!self.is_stopping()).then_some(running)
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(SeqCst)
+    }
+
+    /// Whether this call is the one that began the shutdown.
+    pub(super) fn begin_shutdown(&self) -> bool {
+        !self.is_stopping.swap(true, SeqCst)
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.running.load(SeqCst) == 0
+    }
+}
+
+/// A request that a shutdown must wait for.
+pub(super) struct Running {
+    pub serial: u64,
+    pub shared: Arc<Shared>,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.shared.running.fetch_sub(1, SeqCst);
+    }
+}

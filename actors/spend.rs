@@ -1,0 +1,116 @@
+//! One provider's money: what a call may cost before it starts, and what it did cost.
+
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
+
+use super::Shared;
+use crate::{
+    config::{Endpoint, Settings},
+    policy::{BudgetKind, Purse, Refusal},
+    store::{Entry, Kind, Prices, Tariff, lock, today, until_tomorrow},
+    types::{Attempt, ProviderStatus, Totals, Usage, Usd},
+};
+
+/// Callers choose the names of unlisted models. Beyond this many they share one line in the books.
+const MOST_UNLISTED: usize = 100;
+const OTHERS: &str = "(other)";
+
+/// Money set aside for one call.
+#[derive(Clone, Debug)]
+pub(super) struct Reservation {
+    pub tariff: Tariff,
+    pub usd: Usd,
+}
+
+pub(super) struct Spend {
+    shared: Arc<Shared>,
+    endpoint: Arc<Endpoint>,
+    prices: Prices,
+    purse: Purse,
+    per_request: Option<Usd>,
+    has_budget: bool,
+    /// Since the start.
+    by_model: BTreeMap<Arc<str>, Totals>,
+}
+
+impl Spend {
+    pub fn new(shared: Arc<Shared>, settings: &Arc<Settings>, endpoint: Arc<Endpoint>) -> Self {
+        Self {
+            prices: Prices::new(settings.clone(), endpoint.clone()),
+            purse: Purse::new(endpoint.daily_budget, today(), shared.ledger.spent(today(), Some(&endpoint.name))),
+            per_request: settings.config.budget.per_request_usd.map(Usd::from_dollars),
+            has_budget: settings.has_budget_over(&endpoint),
+            by_model: endpoint.models.values().map(|model| (model.clone(), Totals::default())).collect(),
+            shared,
+            endpoint,
+        }
+    }
+
+    /// What `usage` would cost, unless a budget objects. Its request has `committed` this much to other attempts.
+    pub fn quote(
+        &mut self,
+        model: &Arc<str>,
+        usage: &Usage,
+        committed: Usd,
+        now: Instant,
+    ) -> Result<Reservation, Refusal> {
+        let tariff = self.prices.tariff(model, now);
+        if !self.has_budget {
+            return Ok(Reservation { tariff, usd: Usd::ZERO });
+        }
+        let (usd, day) = (tariff.price(usage).ok_or(Refusal::Unpriced)?, today());
+        let resets = Some(now + until_tomorrow());
+        let objections = [
+            (BudgetKind::Request, self.per_request.filter(|limit| committed + usd > *limit), None),
+            (BudgetKind::Total, lock(&self.shared.purse).objection(usd, day), resets),
+            (BudgetKind::Provider, self.purse.objection(usd, day), resets),
+        ];
+        // A model that costs nothing is the way on when the money is gone.
+        let mut objections = objections.into_iter().filter(|_| usd > Usd::ZERO);
+        let objection =
+            objections.find_map(|(kind, limit, resets)| Some(Refusal::OverBudget { kind, limit: limit?, resets }));
+        objection.map_or(Ok(Reservation { tariff, usd }), Err)
+    }
+
+    /// Probes are counted, and no budget stops them: they cost next to nothing, and an outage must be able to end.
+    pub fn quote_probe(&mut self, model: &Arc<str>, now: Instant) -> Reservation {
+        Reservation { tariff: self.prices.tariff(model, now), usd: Usd::ZERO }
+    }
+
+    pub fn reserve(&mut self, usd: Usd) {
+        if usd > Usd::ZERO {
+            self.purse.reserve(usd);
+            lock(&self.shared.purse).reserve(usd);
+        }
+    }
+
+    /// Gives back what was `reserved`, and books the `call` if it was made.
+    pub fn settle(&mut self, reserved: Usd, call: Option<&Attempt>) {
+        let (cost, day) = (call.and_then(|call| call.cost.usd()).unwrap_or_default(), today());
+        self.purse.settle(reserved, cost, day);
+        lock(&self.shared.purse).settle(reserved, cost, day);
+        if let Some(call) = call {
+            let (model, totals) = (self.label(call), Totals::of_call(call.usage, call.cost, call.duration));
+            *self.by_model.entry(model.clone()).or_default() += totals;
+            let entry = Entry { day, provider: self.endpoint.name.clone(), model, kind: Kind::Call(call.purpose) };
+            self.shared.ledger.record(entry, totals);
+        }
+    }
+
+    /// A name gets a line of its own once it has used tokens, which a mistyped one never does.
+    fn label(&self, call: &Attempt) -> Arc<str> {
+        let has_room = self.by_model.len() < self.endpoint.models.len() + MOST_UNLISTED;
+        let is_named = self.by_model.contains_key(&call.model) || (has_room && call.usage.total_tokens() > 0);
+        if is_named { call.model.clone() } else { OTHERS.into() }
+    }
+
+    pub fn fill_in(&mut self, status: &mut ProviderStatus, now: Instant) {
+        status.cost_usd = self.by_model.values().map(|totals| totals.cost_usd).sum();
+        status.cost_today_usd = self.purse.spent(today());
+        status.unpriced_requests = self.by_model.values().map(|totals| totals.unpriced_requests).sum();
+        for model in &mut status.models {
+            let spent = self.by_model.get(&model.name).map(|totals| totals.cost_usd).unwrap_or_default();
+            let is_priced = spent > Usd::ZERO || !matches!(self.prices.tariff(&model.name, now), Tariff::Unknown);
+            model.cost_usd = is_priced.then_some(spent);
+        }
+    }
+}

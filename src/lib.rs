@@ -1,0 +1,49 @@
+//! Actix actors that keep an application's LLM calls answered while providers fail, throttle or hang.
+//!
+//! [`Understudy::start`] starts the actors from a [`Config`]. Send the [`Router`] a [`Complete`] for a [`Reply`], a
+//! [`CompleteStream`] for a [`ReplyStream`], or a [`GetStatus`] for the health of every provider.
+//!
+//! ```no_run
+//! use understudy::{Complete, Config, Understudy};
+//!
+//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+//! let system = Understudy::start(Config::from_file("understudy.toml")?)?;
+//! let reply = system.router().send(Complete::new("chat").user("Hello")).await??;
+//! println!("{} (from {}, {} attempts)", reply.text(), reply.provider(), reply.attempts().len());
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The feature `testing` adds a fake provider for rehearsing outages, `gateway` an HTTP server in front of the actors,
+//! and `cli`, which is on by default, the `understudy` command.
+
+#[path = "../actors/mod.rs"]
+mod actors;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+pub mod config;
+#[cfg(feature = "gateway")]
+pub mod gateway;
+mod policy;
+mod store;
+mod system;
+mod telemetry;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod types;
+mod upstream;
+mod wire;
+
+pub use actix::Addr;
+pub use actors::{
+    Cached, Complete, CompleteStream, GetCostReport, GetStatus, Reply, ReplyStream, Router, Shutdown, SseStream,
+    StreamEvent,
+};
+#[doc(inline)]
+pub use config::{Config, ConfigError, ProviderConfig};
+pub use system::Understudy;
+pub use types::{
+    Attempt, BreakerState, Cost, CostReport, CostRow, Error, ErrorKind, FinishReason, Health, ModelStatus, Priority,
+    ProviderStatus, Purpose, Race, Status, ToolCall, Totals, Usage, Usd, Verdict,
+};

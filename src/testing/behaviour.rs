@@ -1,0 +1,204 @@
+//! The ways in which a fake provider can answer, or fail to.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+
+use super::Received;
+use crate::{
+    types::{FinishReason, ToolCall, Usage},
+    wire::{self, Answer, Delta, Object, chat},
+};
+
+/// What a [`FakeProvider`](super::FakeProvider) does with one request.
+#[derive(Clone, Debug, Default)]
+pub struct Behaviour {
+    content: Content,
+    headers: Vec<(String, String)>,
+    usage: Option<Usage>,
+    pub(super) delay: Duration,
+    pub(super) pace: Duration,
+    pub(super) is_byte_by_byte: bool,
+    /// How it breaks off, and after how many words or events.
+    break_off: Option<(usize, Ending)>,
+}
+
+#[derive(Clone, Debug, Default)]
+enum Content {
+    #[default]
+    Greeting,
+    Text(String),
+    ToolCall(ToolCall),
+    Body(u16, Bytes),
+    Events(Vec<Bytes>),
+    Wire(Vec<Bytes>, Ending),
+}
+
+/// What follows the last byte written.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Ending {
+    KeepAlive,
+    Close,
+    Hang,
+}
+
+impl Behaviour {
+    fn of(content: Content) -> Self {
+        Self { content, ..Self::default() }
+    }
+
+    /// Answers "Hello from NAME".
+    pub fn healthy() -> Self {
+        Self::default()
+    }
+
+    /// Answers with this text: whole, or word by word if a stream is asked for.
+    pub fn answer(text: impl Into<String>) -> Self {
+        Self::of(Content::Text(text.into()))
+    }
+
+    /// Answers with a call to the function `name`.
+    pub fn tool_call(name: impl Into<String>, arguments: impl Into<String>) -> Self {
+        Self::of(Content::ToolCall(ToolCall { id: "call_1".into(), name: name.into(), arguments: arguments.into() }))
+    }
+
+    /// Answers with this status and an error in OpenAI's form.
+    pub fn error(status: u16, message: &str) -> Self {
+        Self::body(
+            status,
+            wire::json(&json!({"error": {"message": message, "type": null, "param": null, "code": null}})),
+        )
+    }
+
+    /// Answers 429 with a hint to stay away this long.
+    pub fn throttle(retry_after: Duration) -> Self {
+        Self::error(429, "rate limit reached").header("retry-after-ms", retry_after.as_millis().to_string())
+    }
+
+    /// Answers with this status and these very bytes, as JSON unless a `content-type` header says otherwise.
+    pub fn body(status: u16, body: impl Into<Bytes>) -> Self {
+        Self::of(Content::Body(status, body.into()))
+    }
+
+    /// Answers with an event stream made of these chunks.
+    pub fn events(chunks: impl IntoIterator<Item = impl Into<Bytes>>) -> Self {
+        Self::of(Content::Events(chunks.into_iter().map(Into::into).collect()))
+    }
+
+    /// Writes these pieces to the socket as they are, status line and all.
+    pub fn wire(pieces: impl IntoIterator<Item = impl Into<Bytes>>) -> Self {
+        Self::of(Content::Wire(pieces.into_iter().map(Into::into).collect(), Ending::KeepAlive))
+    }
+
+    /// Takes the request and says nothing, for ever.
+    pub fn hang() -> Self {
+        Self::of(Content::Wire(Vec::new(), Ending::Hang))
+    }
+
+    /// Takes the request and closes the connection.
+    pub fn disconnect() -> Self {
+        Self::of(Content::Wire(Vec::new(), Ending::Close))
+    }
+
+    /// Adds a response header.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.push((name.into().to_lowercase(), value.into()));
+        self
+    }
+
+    /// Reports this usage, in place of a token for four bytes in and for each word out.
+    pub fn usage(self, input_tokens: u64, output_tokens: u64) -> Self {
+        Self { usage: Some(Usage::new(input_tokens, output_tokens)), ..self }
+    }
+
+    /// Waits this long before the first byte.
+    pub fn delay(self, delay: Duration) -> Self {
+        Self { delay, ..self }
+    }
+
+    /// Waits this long between events.
+    pub fn pace(self, pace: Duration) -> Self {
+        Self { pace, ..self }
+    }
+
+    /// Writes one byte at a time.
+    pub fn byte_by_byte(self) -> Self {
+        Self { is_byte_by_byte: true, ..self }
+    }
+
+    /// Closes the connection after this many words, chunks or pieces. A plain reply is cut in half.
+    pub fn cut_after(self, count: usize) -> Self {
+        Self { break_off: Some((count, Ending::Close)), ..self }
+    }
+
+    /// Falls silent after this many words, chunks or pieces. A plain reply stops halfway.
+    pub fn hang_after(self, count: usize) -> Self {
+        Self { break_off: Some((count, Ending::Hang)), ..self }
+    }
+
+    /// The writes that answer `request`.
+    pub(super) fn render(&self, request: &Received, greeting: &str) -> (Vec<Bytes>, Ending) {
+        let words = |text: &str| text.split_inclusive(' ').map(|word| Delta::Text(word.into())).collect();
+        match &self.content {
+            Content::Wire(pieces, ending) => self.broken_off(pieces.clone(), 0, *ending),
+            Content::Body(status, body) => self.plain(*status, body.clone()),
+            Content::Events(chunks) => self.stream(chunks.clone(), 0),
+            _ if request.is_ping() => self.plain(200, r#"{"object":"list","data":[]}"#.into()),
+            Content::Greeting => self.completion(request, words(greeting), FinishReason::Stop),
+            Content::Text(text) => self.completion(request, words(text), FinishReason::Stop),
+            Content::ToolCall(call) => {
+                let (first, second) =
+                    call.arguments.split_at(call.arguments.floor_char_boundary(call.arguments.len() / 2));
+                let halves = [first, second]
+                    .map(|half| Delta::Tool { index: 0, call: ToolCall { arguments: half.into(), ..call.clone() } });
+                self.completion(request, halves.into(), FinishReason::ToolCalls)
+            }
+        }
+    }
+
+    fn completion(&self, request: &Received, content: Vec<Delta>, finish: FinishReason) -> (Vec<Bytes>, Ending) {
+        let asked = Object::parse(request.body.clone()).unwrap_or_default();
+        let usage = self.usage.unwrap_or(Usage::new(request.body.len() as u64 / 4, content.len() as u64));
+        let start = Delta::Start { id: "fake-1".into(), model: asked.get("model").unwrap_or_default() };
+        let deltas = [start].into_iter().chain(content).chain([Delta::Finish(finish), Delta::Usage(usage)]);
+        if asked.get("stream") != Some(true) {
+            return self.plain(200, chat::reply(&deltas.collect::<Answer>(), 1));
+        }
+        let shows_usage = asked.get::<Value>("stream_options").is_some_and(|options| options["include_usage"] == true);
+        let mut encoder = chat::Encoder::new(1, shows_usage);
+        let mut events: Vec<Vec<u8>> = Vec::new();
+        for delta in deltas {
+            encoder.encode(delta, events.push_mut(Vec::new()));
+        }
+        encoder.end(events.push_mut(Vec::new()));
+        self.stream(events.into_iter().filter(|event| !event.is_empty()).map(Bytes::from).collect(), 1)
+    }
+
+    fn head(&self, status: u16, kind: &str, framing: &str) -> String {
+        let own: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        let kind = if own.contains("content-type:") { String::new() } else { format!("content-type: {kind}\r\n") };
+        format!("HTTP/1.1 {status} Fake\r\n{kind}{own}{framing}\r\n\r\n")
+    }
+
+    fn plain(&self, status: u16, body: Bytes) -> (Vec<Bytes>, Ending) {
+        let head = self.head(status, "application/json", &format!("content-length: {}", body.len()));
+        let (sent, ending) =
+            self.break_off.map_or((body.len(), Ending::KeepAlive), |(_, ending)| (body.len() / 2, ending));
+        (vec![[head.as_bytes(), &body[..sent]].concat().into()], ending)
+    }
+
+    /// The first `opening` events hold no words.
+    fn stream(&self, events: Vec<Bytes>, opening: usize) -> (Vec<Bytes>, Ending) {
+        let chunk = |data: &[u8]| Bytes::from([format!("{:x}\r\n", data.len()).as_bytes(), data, b"\r\n"].concat());
+        let head = Bytes::from(self.head(200, "text/event-stream", "transfer-encoding: chunked"));
+        let writes = [head].into_iter().chain(events.iter().map(|event| chunk(event))).chain([chunk(b"")]);
+        self.broken_off(writes.collect(), 1 + opening, Ending::KeepAlive)
+    }
+
+    fn broken_off(&self, mut writes: Vec<Bytes>, uncounted: usize, ending: Ending) -> (Vec<Bytes>, Ending) {
+        let Some((count, ending)) = self.break_off else { return (writes, ending) };
+        writes.truncate(uncounted.saturating_add(count));
+        (writes, ending)
+    }
+}
