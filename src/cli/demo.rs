@@ -1,0 +1,113 @@
+//! `understudy demo`: real actors and real sockets with default settings, against two fake providers.
+
+use std::{
+    cell::RefCell,
+    io::{self, Write},
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use actix::Addr;
+
+use super::{
+    Failure,
+    terminal::{Colour, paint},
+};
+use crate::{
+    BreakerState, Complete, Config, Error, GetStatus, Health, ProviderStatus, Router, Understudy,
+    testing::{Behaviour, FakeProvider},
+    types::spoken,
+};
+
+const REQUESTS_A_SECOND: u32 = 20;
+const LATENCY: Duration = Duration::from_millis(100);
+
+/// What the callers have seen: `answered` since the last line, the rest since the start.
+#[derive(Default)]
+struct Seen {
+    answered: [usize; 2],
+    slowest: Duration,
+    slowest_ever: Duration,
+    sent: usize,
+    waiting: usize,
+    lost: usize,
+}
+
+pub(super) async fn run() -> Result<(), Failure> {
+    let (primary, backup) = (FakeProvider::start("primary")?, FakeProvider::start("backup")?);
+    let well = Behaviour::healthy().delay(LATENCY);
+    backup.set(well.clone());
+    let system = Understudy::start(Config::new().provider(primary.config()).provider(backup.config()))?;
+    let acts = [
+        ("Both providers are well", well.clone(), 2),
+        ("The primary hangs: it takes calls and says nothing", Behaviour::hang(), 5),
+        ("The primary recovers", well.clone(), 3),
+        ("The primary fails with 503", Behaviour::error(503, "overloaded"), 3),
+        ("The primary recovers", well.clone(), 3),
+        ("The primary throttles with 429", Behaviour::throttle(Duration::from_secs(2)), 2),
+        ("The primary recovers", well, 3),
+    ];
+
+    let (router, seen, mut out) = (system.router(), Rc::<RefCell<Seen>>::default(), io::stdout());
+    let (mut clock, mut second) = (tokio::time::interval(Duration::from_secs(1) / REQUESTS_A_SECOND), 0);
+    writeln!(out, "{REQUESTS_A_SECOND} requests a second go to two fake providers, with default settings.\n")?;
+    writeln!(
+        out,
+        "        answered by      breaker\n      primary  backup  primary    backup     waiting  slowest  lost"
+    )?;
+    for (title, behaviour, seconds) in acts {
+        writeln!(out, "{title}")?;
+        primary.set(behaviour);
+        for _ in 0..seconds {
+            for _ in 0..REQUESTS_A_SECOND {
+                clock.tick().await;
+                actix_rt::spawn(ask(router.clone(), seen.clone()));
+            }
+            second += 1;
+            let status = router.send(GetStatus).await.map_err(Error::from)?;
+            writeln!(out, "{}", line(second, &mut seen.borrow_mut(), &status.providers))?;
+        }
+    }
+    while seen.borrow().waiting > 0 {
+        clock.tick().await;
+    }
+    system.shutdown().await;
+    let Seen { sent, lost, slowest_ever, .. } = *seen.borrow();
+    writeln!(out, "\n{sent} requests, {lost} lost. The slowest took {}.", spoken(slowest_ever))?;
+    if lost == 0 { Ok(()) } else { Err(Failure::Other(format!("{lost} requests were lost"))) }
+}
+
+async fn ask(router: Addr<Router>, seen: Rc<RefCell<Seen>>) {
+    let began = Instant::now();
+    seen.borrow_mut().sent += 1;
+    seen.borrow_mut().waiting += 1;
+    let reply = router.send(Complete::new("chat").user("Hello").deadline(Duration::from_secs(20))).await;
+    let mut seen = seen.borrow_mut();
+    seen.waiting -= 1;
+    (seen.slowest, seen.slowest_ever) = (seen.slowest.max(began.elapsed()), seen.slowest_ever.max(began.elapsed()));
+    match reply {
+        Ok(Ok(reply)) => seen.answered[usize::from(reply.provider() == "backup")] += 1,
+        _ => seen.lost += 1,
+    }
+}
+
+fn line(second: u32, seen: &mut Seen, providers: &[ProviderStatus]) -> String {
+    let breaker = |provider: &ProviderStatus| {
+        let colour = match provider.breaker {
+            BreakerState::Closed => Colour::Green,
+            BreakerState::HalfOpen => Colour::Yellow,
+            BreakerState::Open => Colour::Red,
+        };
+        paint(&format!("{:11}", provider.breaker), colour)
+    };
+    let breakers: String = providers.iter().map(breaker).collect();
+    let ailing = providers.iter().find(|provider| provider.health != Health::Healthy);
+    let reason = ailing.and_then(|provider| provider.reason.as_deref()?.split(':').next()).unwrap_or_default();
+    let ([primary, backup], slowest) = (std::mem::take(&mut seen.answered), std::mem::take(&mut seen.slowest));
+    let slowest = if slowest.is_zero() { "-".into() } else { spoken(slowest) };
+    let line = format!(
+        "{second:3} s {primary:7} {backup:7}  {breakers}{:7} {slowest:>8} {:5}  {reason}",
+        seen.waiting, seen.lost
+    );
+    line.trim_end().into()
+}

@@ -1,0 +1,39 @@
+//! Finds the settings, and the `.env` that goes with them.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use crate::{Config, ConfigError};
+
+#[derive(clap::Args)]
+pub(super) struct SettingsFile {
+    /// The settings file. Variables that are not set come from a `.env` beside it or in the current folder
+    #[arg(long = "config", short, value_name = "FILE", default_value = "understudy.toml")]
+    pub path: PathBuf,
+}
+
+impl SettingsFile {
+    pub fn load(&self) -> Result<Config, ConfigError> {
+        let config = Config::from_file(&self.path)?;
+        Ok(config.variables(dotenv(Path::new(".env"))?).variables(dotenv(&self.path.with_file_name(".env"))?))
+    }
+}
+
+fn dotenv(path: &Path) -> Result<Vec<(String, String)>, ConfigError> {
+    let text = match fs::read_to_string(path) {
+        // A folder of that name is a Python environment.
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::IsADirectory) => {
+            return Ok(Vec::new());
+        }
+        text => text.map_err(|error| ConfigError::unreadable(path, &error))?,
+    };
+    dotenvy::from_read_iter(text.trim_start_matches('\u{feff}').as_bytes()).collect::<Result<_, _>>().map_err(|error| {
+        // The parser's own message would quote the line, key and all.
+        let is_bad = |line: &str| matches!(&error, dotenvy::Error::LineParse(bad, _) if bad.lines().take(1).any(|bad| line.contains(bad.trim())));
+        let place = text.lines().position(is_bad).map(|index| format!(":{}", index + 1)).unwrap_or_default();
+        ConfigError::new("", format!("{}{place}: this is not a variable", path.display()))
+            .fix("write NAME=value, with quotes around a value that has spaces")
+    })
+}

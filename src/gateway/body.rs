@@ -1,0 +1,56 @@
+//! Reads a request's body within its bounds of size, time and memory.
+
+use std::time::Duration;
+
+use actix_web::{HttpRequest, http::header, web::Payload};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use tokio::time::{Instant, timeout_at};
+
+use super::respond::Problem;
+use crate::store::Buffers;
+
+/// A body has this long, and a second more for each `SLOWEST_RATE` bytes that have come.
+const GRACE: Duration = Duration::from_secs(30);
+const SLOWEST_RATE: usize = 16 << 10;
+/// A stated length is only believed this far before the bytes have come.
+const TRUSTED_LENGTH: usize = 256 << 10;
+
+pub(super) async fn read(
+    request: &HttpRequest,
+    mut payload: Payload,
+    limit: usize,
+    buffers: &Buffers,
+) -> Result<Bytes, Problem> {
+    let too_large =
+        || Problem::new(413, "request_too_large", format!("the body is larger than `max_body` ({limit} bytes)"));
+    let stated =
+        request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
+    if stated.is_some_and(|stated| stated > limit) {
+        return Err(too_large());
+    }
+    if request.headers().get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
+        return Err(Problem::new(415, "unsupported_encoding", "send the body without a `Content-Encoding`"));
+    }
+    let (began, mut held, mut body) = (Instant::now(), buffers.share(), Vec::new());
+    loop {
+        let deadline = began + GRACE + Duration::from_secs((body.len() / SLOWEST_RATE) as u64);
+        let chunk = match timeout_at(deadline, payload.next()).await {
+            Ok(Some(Ok(chunk))) if body.is_empty() && Some(chunk.len()) == stated => return Ok(chunk),
+            Ok(Some(Ok(chunk))) => chunk,
+            Ok(None) => return Ok(body.into()),
+            Ok(Some(Err(_))) => return Err(Problem::new(400, "invalid_request", "the body broke off")),
+            Err(_) => return Err(Problem::new(408, "request_timeout", "the body came too slowly")),
+        };
+        if body.len() + chunk.len() > limit {
+            return Err(too_large());
+        }
+        if !held.grow(chunk.len()) {
+            return Err(Buffers::full().into());
+        }
+        if body.is_empty() {
+            body.reserve_exact(stated.unwrap_or(0).min(TRUSTED_LENGTH));
+        }
+        body.extend_from_slice(&chunk);
+    }
+}

@@ -1,0 +1,129 @@
+//! A request for an answer: its headers become the message's options, and the reply becomes a body or a stream.
+
+use std::{
+    convert::Infallible,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use actix::Addr;
+use actix_web::{
+    HttpResponse, HttpResponseBuilder,
+    http::header::{self, HeaderMap, HeaderName, HeaderValue},
+};
+use bytes::Bytes;
+use futures_util::{FutureExt, Stream, StreamExt, future::ready as now_ready, stream};
+use tokio::time::{Instant, Sleep, sleep, timeout};
+
+use super::{
+    door::credentials,
+    respond::{ATTEMPTS, JSON, PROVIDER, Problem},
+};
+use crate::{Cached, Complete, Error, Priority, Router, SseStream, actors::FORWARDED, config::parse_duration};
+
+/// Proxies in front close a connection that is silent for much longer.
+const KEEP_ALIVE_AFTER: Duration = Duration::from_secs(15);
+const KEEP_ALIVE: Bytes = Bytes::from_static(b": keep-alive\n\n");
+const COST: HeaderName = HeaderName::from_static("x-understudy-cost-usd");
+
+pub(super) async fn answer(router: &Addr<Router>, headers: &HeaderMap, body: Bytes) -> Result<HttpResponse, Problem> {
+    let (message, is_stream) = Complete::read(body)?;
+    let message = with_options(message, headers)?;
+    if is_stream {
+        return Box::pin(stream(router, message)).await;
+    }
+    let reply = router.send(message).await??;
+    let mut response = labelled(reply.provider(), reply.attempts().len(), reply.cached());
+    if let Some(cost) = reply.cost().usd() {
+        response.insert_header((COST, cost.as_dollars().to_string()));
+    }
+    Ok(response.insert_header(JSON).body(reply.bytes().clone()))
+}
+
+fn with_options(mut message: Complete, headers: &HeaderMap) -> Result<Complete, Error> {
+    let mut has_credential = false;
+    for (name, value) in headers {
+        let wrong = |expected: &str| Error::invalid(format!("`{name}` must be {expected}"));
+        let text = || value.to_str().map(str::trim).map_err(|_| wrong("ASCII text"));
+        message = match name.as_str() {
+            "x-understudy-priority" => match &*text()?.to_lowercase() {
+                "interactive" => message.priority(Priority::Interactive),
+                "background" => message.priority(Priority::Background),
+                _ => return Err(wrong("`interactive` or `background`")),
+            },
+            "x-understudy-deadline" => {
+                message.deadline(parse_duration(text()?).ok_or_else(|| wrong("a duration such as `30s`"))?)
+            }
+            "x-understudy-affinity" => message.affinity(String::from_utf8_lossy(value.as_bytes())),
+            "x-understudy-providers" => message.providers(text()?.split(',').filter(|name| !name.trim().is_empty())),
+            "cache-control" => {
+                text()?.to_lowercase().split(',').fold(message, |message, directive| match directive.trim() {
+                    "no-store" => message.skip_cache(),
+                    "no-cache" | "max-age=0" => message.refresh_cache(),
+                    _ => message,
+                })
+            }
+            "authorization" | "x-api-key" | "api-key" if !std::mem::replace(&mut has_credential, true) => {
+                message.credential(credentials(headers).collect::<Vec<_>>().join(&b'\n'))
+            }
+            name if FORWARDED.contains(&name) => message.header(name, value),
+            _ => message,
+        };
+    }
+    Ok(message)
+}
+
+fn labelled(provider: &str, attempts: usize, cached: Option<Cached>) -> HttpResponseBuilder {
+    let mut response = HttpResponse::Ok();
+    response.insert_header((PROVIDER, provider)).insert_header((ATTEMPTS, attempts));
+    if let Some(cached) = cached {
+        response.insert_header(("x-understudy-cache", if cached == Cached::Fresh { "fresh" } else { "stale" }));
+    }
+    response
+}
+
+async fn stream(router: &Addr<Router>, message: Complete) -> Result<HttpResponse, Problem> {
+    let mut asked = Box::pin(router.send(message.stream()).map(|delivered| delivered?));
+    let Ok(begun) = timeout(KEEP_ALIVE_AFTER, &mut asked).await else {
+        // The status can no longer wait for the outcome, so an error will have to be an event.
+        let rest = asked.map(|begun| match begun {
+            Ok(stream) => stream.into_sse().left_stream(),
+            Err(error) => stream::once(now_ready(SseStream::error_event(&error))).right_stream(),
+        });
+        return Ok(events(HttpResponse::Ok(), stream::once(now_ready(KEEP_ALIVE)).chain(rest.flatten_stream())));
+    };
+    let stream = begun?;
+    Ok(events(labelled(stream.provider(), stream.attempts().len(), stream.cached()), stream.into_sse()))
+}
+
+fn events(mut response: HttpResponseBuilder, events: impl Stream<Item = Bytes> + Unpin + 'static) -> HttpResponse {
+    response
+        .insert_header((header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream")))
+        .insert_header((header::CACHE_CONTROL, HeaderValue::from_static("no-cache")))
+        // nginx would otherwise hold events back.
+        .insert_header((HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no")))
+        .streaming(KeptAlive { events, silence: Box::pin(sleep(KEEP_ALIVE_AFTER)) })
+}
+
+/// Whole events, with a comment between them after each long silence.
+struct KeptAlive<S> {
+    events: S,
+    silence: Pin<Box<Sleep>>,
+}
+
+impl<S: Stream<Item = Bytes> + Unpin> Stream for KeptAlive<S> {
+    type Item = Result<Bytes, Infallible>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let next = match self.events.poll_next_unpin(cx) {
+            Poll::Ready(next) => next,
+            Poll::Pending => {
+                ready!(self.silence.poll_unpin(cx));
+                Some(KEEP_ALIVE)
+            }
+        };
+        self.silence.as_mut().reset(Instant::now() + KEEP_ALIVE_AFTER);
+        Poll::Ready(next.map(Ok))
+    }
+}

@@ -1,0 +1,126 @@
+//! An HTTP server that turns requests into messages, for programs in other languages. It decides nothing itself.
+
+mod body;
+mod completions;
+mod door;
+mod respond;
+mod routes;
+
+use std::{
+    fmt, io,
+    net::SocketAddr,
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
+
+use actix_web::{App, HttpServer, dev::Server, web};
+use tokio::sync::Notify;
+
+use self::{door::Door, routes::Worker};
+use crate::{Config, ConfigError, Understudy, actors::Prepared, store::lock};
+
+/// Longer than the pools of SDKs and load balancers keep a connection, so that we are not the ones to close it.
+const KEEP_ALIVE: Duration = Duration::from_secs(120);
+/// Seconds for finished answers to leave our buffers once the actors have stopped.
+const FLUSH_SECONDS: u64 = 5;
+
+/// Why a gateway did not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum GatewayError {
+    /// A mistake in the settings.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The address cannot be listened on.
+    #[error("cannot listen on {0}: {1}")]
+    Listen(SocketAddr, io::Error),
+}
+
+/// A running gateway with its actors. `docs/gateway.md` has the routes and headers.
+pub struct Gateway {
+    address: SocketAddr,
+    system: Understudy,
+    server: actix_web::dev::ServerHandle,
+}
+
+/// Hands the actors from whichever thread starts them to all the others.
+struct Launcher {
+    prepared: Mutex<Option<Prepared>>,
+    system: OnceLock<Understudy>,
+    has_launched: Notify,
+}
+
+impl Launcher {
+    /// Starts the actors on this thread, unless that has been done.
+    fn launch(&self) -> Option<&Understudy> {
+        let system = Understudy::launch(lock(&self.prepared).take()?);
+        let system = self.system.get_or_init(|| system);
+        self.has_launched.notify_one();
+        Some(system)
+    }
+}
+
+impl Gateway {
+    /// Starts the actors and listens on `[server] listen`. It must be called inside an actix `System`.
+    pub async fn start(config: Config) -> Result<Self, GatewayError> {
+        let (door, settings) = (Arc::new(Door::new(&config)?), config.server.clone());
+        let workers = settings.workers.or(std::thread::available_parallelism().ok().map(Into::into)).unwrap_or(1);
+        let prepared = Mutex::new(Some(Prepared::new(config, rand::make_rng())?));
+        let launcher = Arc::new(Launcher { prepared, system: OnceLock::new(), has_launched: Notify::new() });
+
+        let for_workers = launcher.clone();
+        let app = move || {
+            let launched_here = for_workers.launch().map(Understudy::router);
+            let system = for_workers.system.wait().clone();
+            let router = launched_here.unwrap_or_else(|| system.worker_router());
+            let worker = std::rc::Rc::new(Worker { router, system, door: door.clone(), max_body: settings.max_body });
+            App::new()
+                .default_service(web::to(move |request, payload| routes::dispatch(worker.clone(), request, payload)))
+        };
+        let server = HttpServer::new(app)
+            .workers(workers)
+            .backlog(4096)
+            .keep_alive(KEEP_ALIVE)
+            .tcp_nodelay(true)
+            // Otherwise a client's disconnect would not cancel its upstream call.
+            .h1_allow_half_closed(false)
+            .shutdown_timeout(FLUSH_SECONDS)
+            .disable_signals()
+            .bind(settings.listen)
+            .map_err(|error| GatewayError::Listen(settings.listen, error))?;
+        let address = server.addrs().first().copied().unwrap_or(settings.listen);
+
+        // A lone worker hosts every actor, so that no message crosses a thread. Several share this thread's.
+        if workers > 1 {
+            launcher.launch();
+        }
+        let server: Server = server.run();
+        let (handle, running) = (server.handle(), actix_rt::spawn(server));
+        tokio::select! {
+            () = launcher.has_launched.notified() => Ok(Self { address, system: launcher.system.wait().clone(), server: handle }),
+            Ok(Err(error)) = running => Err(GatewayError::Listen(address, error)),
+        }
+    }
+
+    /// The address that it listens on, which tells the port if the settings said 0.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The actors behind it.
+    pub fn system(&self) -> &Understudy {
+        &self.system
+    }
+
+    /// Fails readiness, refuses new requests, gives running ones up to `drain`, and stops.
+    pub async fn shutdown(self) {
+        self.system.shutdown().await;
+        self.server.stop(true).await;
+    }
+}
+
+impl fmt::Debug for Gateway {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gateway").field("address", &self.address).finish_non_exhaustive()
+    }
+}

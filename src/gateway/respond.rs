@@ -1,0 +1,97 @@
+//! Errors, as HTTP in the form that the caller's SDK expects.
+
+use std::borrow::Cow;
+
+use actix_web::{
+    HttpResponse, HttpResponseBuilder,
+    http::{
+        StatusCode,
+        header::{self, HeaderName, HeaderValue},
+    },
+};
+use bytes::Bytes;
+
+use crate::{
+    Error, ErrorKind,
+    wire::{self, chat},
+};
+
+pub(super) const JSON: (HeaderName, HeaderValue) = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+pub(super) const PROVIDER: HeaderName = HeaderName::from_static("x-understudy-provider");
+pub(super) const ATTEMPTS: HeaderName = HeaderName::from_static("x-understudy-attempts");
+
+/// Why a request gets no answer.
+pub(super) enum Problem {
+    /// It did not get as far as being a message.
+    Refused {
+        status: u16,
+        code: &'static str,
+        message: Cow<'static, str>,
+    },
+    Failed(Error),
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl From<actix::MailboxError> for Problem {
+    fn from(error: actix::MailboxError) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+impl Problem {
+    pub fn new(status: u16, code: &'static str, message: impl Into<Cow<'static, str>>) -> Self {
+        Self::Refused { status, code, message: message.into() }
+    }
+
+    pub fn into_response(self) -> HttpResponse {
+        match self {
+            Self::Refused { status, code, message } => {
+                let mut response = with_status(status);
+                if status == 401 {
+                    response.insert_header((header::WWW_AUTHENTICATE, "Bearer"));
+                }
+                // Its body may be unread, and reading on would be work for nothing.
+                response.force_close().body(wire::json(&chat::error(&message, code, status)))
+            }
+            Self::Failed(error) => failed(&error),
+        }
+    }
+}
+
+fn with_status(status: u16) -> HttpResponseBuilder {
+    let mut response = HttpResponse::build(StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY));
+    response.insert_header(JSON).insert_header((header::X_CONTENT_TYPE_OPTIONS, "nosniff"));
+    response
+}
+
+fn failed(error: &Error) -> HttpResponse {
+    let (status, kind) = (error.http_status(), error.kind());
+    let mut response = with_status(status);
+    // We have retried all that is worth it, and an SDK's retries would multiply ours. Another replica may do better.
+    let is_ours_alone = matches!(kind, ErrorKind::ShuttingDown | ErrorKind::Overloaded);
+    response.insert_header(("x-should-retry", if is_ours_alone { "true" } else { "false" }));
+    response.insert_header((ATTEMPTS, error.attempts().len()));
+    if let Some(wait) =
+        error.retry_after().map(|wait| wait.as_secs_f64().ceil() as u64).or((status >= 503).then_some(1))
+    {
+        response.insert_header((header::RETRY_AFTER, wait));
+    }
+    if let (ErrorKind::Rejected, Some(last)) = (kind, error.attempts().last()) {
+        response.insert_header((PROVIDER, &*last.provider));
+    }
+    if kind == ErrorKind::ShuttingDown {
+        response.force_close();
+    }
+    response.body(error.provider_body().cloned().unwrap_or_else(|| explanation(error)))
+}
+
+fn explanation(error: &Error) -> Bytes {
+    let mut body = chat::error(&error.to_string(), error.kind().as_str(), error.http_status());
+    body["error"]["attempts"] = serde_json::json!(error.attempts());
+    wire::json(&body)
+}

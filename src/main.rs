@@ -1,0 +1,8 @@
+//! The `understudy` command.
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    understudy::cli::run()
+}
