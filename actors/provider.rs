@@ -159,10 +159,14 @@ impl Provider {
         handle
     }
 
-    /// Applies a change, does whatever that or the time has made due, and sets the timer for what comes next.
     fn step(&mut self, context: &mut Context<Self>, change: impl FnOnce(&mut Self, Instant)) {
         let now = now();
         contained(|| change(self, now));
+        self.catch_up(context, now);
+    }
+
+    /// Does whatever a change or the time has made due, and sets the timer for what comes next.
+    fn catch_up(&mut self, context: &mut Context<Self>, now: Instant) {
         while self.account.wake_at().is_some_and(|at| at <= now) {
             let ticked = contained(|| {
                 self.account.tick(now).into_iter().for_each(|action| self.perform(action, now));
@@ -176,7 +180,7 @@ impl Provider {
         if let Some(at) = self.account.wake_at().filter(|at| self.timer.is_none_or(|(set_for, _)| *at < set_for)) {
             let timer = context.run_later(at.saturating_duration_since(now), |provider, context| {
                 provider.timer = None;
-                provider.step(context, |_, _| {});
+                provider.catch_up(context, super::now());
             });
             if let Some((_, later)) = self.timer.replace((at, timer)) {
                 context.cancel_future(later);
@@ -288,13 +292,12 @@ impl Handler<Progress> for Provider {
 impl Handler<Ping> for Provider {
     type Result = ();
 
-    fn handle(&mut self, _: Ping, context: &mut Context<Self>) {
+    fn handle(&mut self, _: Ping, _: &mut Context<Self>) {
         if !self.is_pinging && self.account.wants_ping(now()) {
             self.is_pinging = true;
             let handle = self.handle.clone();
             actix_rt::spawn(async move { handle.tell(Pong(Client::new(handle.remote.clone()).ping().await)) });
         }
-        self.step(context, |_, _| {});
     }
 }
 

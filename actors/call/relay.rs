@@ -260,8 +260,7 @@ impl Call {
             Ok(Found::Live(flight, Answered::Stream(flow))) => (flight, flow),
             Ok(_) => return Err(Error::internal()),
             Err(error) => {
-                return Err(Error::new(ErrorKind::Cut, format!("{broke_off}, and nobody could take it over"))
-                    .with_attempts(error.attempts().into()));
+                return Err(error.retold(ErrorKind::Cut, format!("{broke_off}, and nobody could take it over")));
             }
         };
         let has_resumed = !flight.permit.flows(self::now());

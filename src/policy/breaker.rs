@@ -331,7 +331,8 @@ mod tests {
                     4 => breaker.trip(pass, Cause::Stall, now),
                     _ => drop(breaker.release(pass)),
                 }
-                prop_assert!(!is_old || before == format!("{breaker:?}"));
+                let after = format!("{breaker:?}");
+                prop_assert!(!is_old || before == after);
                 if let State::HalfOpen { running, .. } = breaker.state {
                     let out = passes.iter().filter(|pass| pass.is_trial && pass.generation == breaker.generation);
                     prop_assert_eq!(running as usize, out.count());

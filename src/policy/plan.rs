@@ -152,9 +152,11 @@ impl Plan {
         self.seats[seat].state = State::GivenUp;
     }
 
-    /// A running call was closed through no fault of its provider, which may be asked again.
+    /// A call that we closed says nothing against its provider, and uses up none of the request's attempts.
     pub fn cancelled(&mut self, seat: usize) {
-        self.seats[seat].state = State::Failed;
+        self.seats[seat].state = State::Ready;
+        self.seats[seat].calls -= 1;
+        self.calls -= 1;
     }
 
     pub fn refused(&mut self, seat: usize, refusal: Refusal) {

@@ -2,7 +2,7 @@
 //!
 //! No timeout can: both are silent for minutes. But a hung model is silent to everybody. So when calls are waiting
 //! and none has shown life for much longer than is usual, the model is sent a probe, which needs no thought. If that
-//! is answered, it is thinking. If that stays silent too, it is stalled.
+//! is answered, it is thinking. If that and a second stay silent too, it is stalled.
 
 use std::{
     fmt,
@@ -14,9 +14,8 @@ use super::{Recent, backoff::doubled};
 use crate::types::spoken;
 
 const LEAST_SILENCE: Duration = Duration::from_secs(1);
-const MOST_SILENCE: Duration = Duration::from_secs(60);
 const LEAST_PATIENCE: Duration = Duration::from_secs(2);
-/// Both limits until there is history, and the most patience with a probe.
+/// Both limits until there is history, and the most that either can learn to be.
 const WITHOUT_HISTORY: Duration = Duration::from_secs(30);
 const LONGEST_PROBE_GAP: Duration = Duration::from_secs(120);
 const ENOUGH_SAMPLES: usize = 3;
@@ -54,9 +53,11 @@ enum State {
         look_at: Instant,
         probes: u32,
     },
+    /// A second probe goes out halfway, so that one unlucky probe is never the whole evidence.
     Probing {
         verdict_at: Instant,
         patience: Duration,
+        second_at: Option<Instant>,
         probes: u32,
     },
     Stalled,
@@ -156,6 +157,7 @@ impl Stall {
     pub fn wants_probe_at(&self) -> Option<Instant> {
         match self.state {
             State::Listening { look_at, .. } => Some(look_at),
+            State::Probing { second_at, .. } => second_at,
             _ => None,
         }
     }
@@ -177,13 +179,21 @@ impl Stall {
                     return None;
                 }
                 let patience = self.patience();
-                self.state = State::Probing { verdict_at: now + patience, patience, probes };
+                self.state = State::Probing {
+                    verdict_at: now + patience,
+                    patience,
+                    second_at: Some(now + patience / 2),
+                    probes,
+                };
                 Some(Finding::Probe)
             }
             State::Probing { verdict_at, patience, .. } if verdict_at <= now => {
                 self.state = State::Stalled;
                 let (silence, usual) = (now - self.silent_since, self.usual_silence());
                 Some(Finding::Stalled(Evidence { silence, usual, patience }))
+            }
+            State::Probing { ref mut second_at, .. } => {
+                second_at.take_if(|at| *at <= now && may_probe).map(|_| Finding::Probe)
             }
             _ => None,
         }
@@ -199,7 +209,7 @@ impl Stall {
 
     /// A probe too many costs a few tokens, so this limit can be tight.
     fn silence_limit(&self) -> Duration {
-        self.usual_silence().map_or(WITHOUT_HISTORY, |usual| (usual * 2).clamp(LEAST_SILENCE, MOST_SILENCE))
+        self.usual_silence().map_or(WITHOUT_HISTORY, |usual| (usual * 2).clamp(LEAST_SILENCE, WITHOUT_HISTORY))
     }
 
     /// A stall too many pays for every waiting call twice, so this limit is generous.
@@ -245,6 +255,7 @@ mod tests {
         for (replies, probe_after, stalled_after) in [(3, 1, 3), (0, 30, 60)] {
             let (mut stall, start) = waiting_after(replies);
             assert_eq!(next_finding(&mut stall), (start + Duration::from_secs(probe_after), Finding::Probe));
+            assert_eq!(next_finding(&mut stall).1, Finding::Probe);
             assert_eq!(next_finding(&mut stall).0, start + Duration::from_secs(stalled_after));
             assert!(stall.is_stalled());
         }

@@ -89,6 +89,12 @@ impl Error {
         Self::new(ErrorKind::ShuttingDown, "Understudy is shutting down")
     }
 
+    /// The same story under another heading.
+    pub(crate) fn retold(mut self, kind: ErrorKind, headline: String) -> Self {
+        (self.0.kind, self.0.headline, self.0.rejection) = (kind, headline, None);
+        self
+    }
+
     pub(crate) fn with_attempts(mut self, attempts: Vec<Attempt>) -> Self {
         self.0.attempts = attempts;
         self

@@ -1,0 +1,163 @@
+//! The whole policy under random faults, hangs and cancellations, for thousands of seeds.
+
+use std::{collections::BTreeMap, sync::Mutex};
+
+use rand::{RngExt, seq::IndexedRandom};
+use tokio::time::timeout;
+
+use super::*;
+use crate::{BreakerState, ErrorKind, GetCostReport, Usd, Verdict, store::lock};
+
+const SEEDS: u64 = 2000;
+const REQUESTS: usize = 12;
+const MAX_ATTEMPTS: usize = 6;
+
+struct Errand {
+    mark: String,
+    after: Duration,
+    patience: Duration,
+    is_stream: bool,
+    can_act: bool,
+}
+
+/// How often each request may have been run, by its mark.
+type Runs = Arc<Mutex<BTreeMap<String, usize>>>;
+
+/// Answers with the request's mark, except for a share of calls. From the call `dies_at` on, it has one fault for good.
+fn misbehave(fake: &Fake, flakiness: f64, dies_at: usize, mut rng: SmallRng, runs: Runs) {
+    let (mut calls, fatal) = (0, rng.random_range(0..8));
+    fake.script.respond_with(move |received| {
+        calls += 1;
+        let mark = received.json()["messages"][0]["content"].as_str().unwrap_or_default().to_owned();
+        let answer = Behaviour::answer(format!("for {mark}")).delay(secs(rng.random_range(0.05..0.5))).pace(secs(0.01));
+        let fault =
+            if calls >= dies_at { Some(fatal) } else { rng.random_bool(flakiness).then(|| rng.random_range(0..8)) };
+        let (behaviour, is_run) = match fault {
+            None => (answer, true),
+            Some(0) => (down(), true),
+            Some(1) => (Behaviour::hang(), true),
+            Some(2) => (Behaviour::disconnect(), true),
+            Some(3) => (answer.cut_after(1), true),
+            Some(4) => (answer.hang_after(1), true),
+            Some(5) => (Behaviour::throttle(secs(rng.random_range(0.0..90.0))), false),
+            Some(6) => (Behaviour::error(401, "bad key"), false),
+            Some(_) => (Behaviour::error(400, "prompt is too long"), false),
+        };
+        *lock(&runs).entry(mark).or_default() += usize::from(is_run);
+        behaviour
+    });
+}
+
+async fn run_errand(world: &World, errand: &Errand) -> Option<Result<Reply, Error>> {
+    sleep(errand.after).await;
+    let request = Complete::new("chat").user(&errand.mark).field("background", errand.can_act);
+    let asking = async {
+        if errand.is_stream {
+            world.stream(request.stream().restart_on_cut()).await.1
+        } else {
+            world.send(request).await.0
+        }
+    };
+    timeout(errand.patience, asking).await.ok()
+}
+
+fn one_world(seed: u64) {
+    let mut rng = SmallRng::seed_from_u64(seed);
+    let count = rng.random_range(1..=3);
+    // In half the worlds one provider never fails, so nothing excuses losing a request.
+    let sound = rng.random_bool(0.5).then(|| rng.random_range(0..count));
+    let lines = ["", "", "tries = 2", "max_concurrent = 2", "rpm = 10", "priority = 1", "tpm = 3000"];
+    let providers: Vec<&str> =
+        (0..count).map(|index| if sound == Some(index) { "" } else { lines.choose(&mut rng).unwrap() }).collect();
+    let rest = *["", "[hedge]\nafter = '300ms'\nbudget = 0.5", "[health]\nprobe = false"].choose(&mut rng).unwrap();
+    let errand = |n: usize| Errand {
+        mark: format!("mark-{n}"),
+        after: secs(rng.random_range(0.0..8.0)),
+        patience: secs(if rng.random_bool(0.2) { rng.random_range(0.0..4.0) } else { 1e5 }),
+        is_stream: rng.random_bool(0.4),
+        can_act: rng.random_bool(0.15),
+    };
+    let (errands, runs): (Vec<_>, _) = ((0..REQUESTS).map(errand).collect(), Runs::default());
+
+    World::run_seeded(
+        seed,
+        &providers,
+        &format!("[timeouts]\nrequest = '90s'\nfirst_token = '90s'\n{rest}"),
+        async |world, fakes| {
+            for (index, fake) in fakes.iter().enumerate() {
+                let (flakiness, dies_at) = if sound == Some(index) {
+                    (0.0, usize::MAX)
+                } else {
+                    (rng.random_range(0.0..0.6), rng.random_range(0..20))
+                };
+                misbehave(fake, flakiness, dies_at, SmallRng::from_rng(&mut rng), runs.clone());
+                fake.refuses.set(sound != Some(index) && rng.random_bool(0.1));
+            }
+            let ends = join_all(errands.iter().map(|errand| run_errand(world, errand))).await;
+            let mut told = Some(Usd::ZERO);
+            for (errand, end) in errands.iter().zip(&ends) {
+                let context = format!("seed {seed}, {}: {end:?}", errand.mark);
+                let run = lock(&runs).get(&errand.mark).copied().unwrap_or(0);
+                assert!(!errand.can_act || run <= 1, "{context}");
+                let attempts = match end {
+                    Some(Ok(reply)) => {
+                        assert_eq!(reply.text(), format!("for {}", errand.mark), "{context}");
+                        reply.attempts()
+                    }
+                    Some(Err(error)) => {
+                        let may_have_acted =
+                            errand.can_act && matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Cut);
+                        let asked_all = NAMES[..count].iter().all(|name| {
+                            [" (m)", " has", " is", " asked"]
+                                .iter()
+                                .any(|verb| error.to_string().contains(&format!(" {name}{verb}")))
+                        });
+                        assert!(may_have_acted || (sound.is_none() && asked_all), "{context}");
+                        error.attempts()
+                    }
+                    None => {
+                        assert!(errand.patience < secs(5.0), "{context}");
+                        told = None;
+                        continue;
+                    }
+                };
+                // A first try at each further provider is outside `max_attempts`.
+                let counted = attempts.iter().filter(|attempt| attempt.verdict != Verdict::Abandoned);
+                assert!(counted.count() < MAX_ATTEMPTS + count, "{context}");
+                told = told.map(|told| told + attempts.iter().filter_map(|attempt| attempt.cost.usd()).sum());
+            }
+
+            let report = world.router.send(GetCostReport).await.unwrap();
+            assert!(
+                told.is_none_or(|told| told == report.total.cost_usd - report.probes.cost_usd),
+                "seed {seed}: {report:?}"
+            );
+            assert_recovers(world, count, seed).await;
+        },
+    );
+}
+
+/// A leaked slot, trial or place in a queue would keep a mended provider from closing its breaker.
+async fn assert_recovers(world: &World, count: usize, seed: u64) {
+    for fake in world.fakes.iter() {
+        fake.set(well());
+        fake.refuses.set(false);
+    }
+    sleep(secs(200.0)).await;
+    for (index, name) in NAMES[..count].iter().enumerate() {
+        let answers = world.traffic(3, 0.0, |_| hello().providers([*name])).await;
+        let status = world.status(index).await;
+        let found = (sources(&answers), status.breaker, status.in_flight, status.queued);
+        assert_eq!(found, (name.repeat(3), BreakerState::Closed, 0, 0), "seed {seed}: {answers:?}");
+    }
+}
+
+#[test]
+fn even_seeds_keep_every_promise() {
+    (0..SEEDS).step_by(2).for_each(one_world);
+}
+
+#[test]
+fn odd_seeds_keep_every_promise() {
+    (1..SEEDS).step_by(2).for_each(one_world);
+}

@@ -1,0 +1,193 @@
+//! Stalls, hedges and cut streams.
+
+use serde_json::json;
+
+use super::*;
+use crate::{ErrorKind, Health, Race};
+
+const CONTINUE: &str = "[stream]\non_cut = 'continue'";
+
+#[test]
+fn a_hang_costs_three_seconds_however_it_hangs() {
+    let keep_alives = Behaviour::events(vec![": waiting\n\n"; 9999]).pace(secs(0.2));
+    for (hang, is_stream) in
+        [(Behaviour::hang(), false), (Behaviour::healthy().hang_after(0), true), (keep_alives, true)]
+    {
+        World::run(&["", ""], "", async |world, [a, ..]| {
+            world.warm_up().await;
+            a.script.respond_with(move |received| if received.is_ping() { well() } else { hang.clone() });
+            let began = Instant::now();
+            let reply = if is_stream { world.stream(hello().stream()).await.1.unwrap() } else { world.reply().await };
+            assert!((3.0..3.2).contains(&began.elapsed().as_secs_f64()));
+            let races: Vec<_> = reply.attempts().iter().map(|attempt| (&*attempt.provider, attempt.race)).collect();
+            assert_eq!(races, [("a", Some(Race::Cancelled)), ("b", Some(Race::Won))]);
+            assert!(world.status(0).await.reason.unwrap().starts_with("stalled: no sign of life for 3.0 s"));
+            a.set(well());
+            sleep(secs(2.0)).await;
+            assert_eq!(world.reply().await.provider(), "a");
+        });
+    }
+}
+
+#[test]
+fn a_model_that_thinks_is_never_paid_for_twice() {
+    World::run(&["", ""], "", async |world, [a, b, _]| {
+        world.warm_up().await;
+        a.set_for_requests(well().delay(secs(300.0)));
+        assert_eq!(sources(&world.traffic(10, 0.0, |_| hello()).await), "a".repeat(10));
+        assert_eq!((b.requests(), a.seen(Received::is_probe).len()), (0, 8));
+    });
+}
+
+#[test]
+fn a_flowing_stream_is_a_sign_of_life() {
+    World::run(&["", ""], "", async |world, [a, ..]| {
+        world.warm_up().await;
+        a.set(Behaviour::hang());
+        a.script.queue([Behaviour::answer("word ".repeat(100)).pace(secs(0.3)), well().delay(secs(25.0))]);
+        let (_, reply) = tokio::join!(world.stream(hello().stream()), async { world.reply().await });
+        assert_eq!((story(reply.attempts()), a.seen(Received::is_probe).len()), ("a:success".into(), 0));
+    });
+}
+
+#[test]
+fn one_hung_model_is_found_among_busy_siblings() {
+    World::run(&["models = { chat = 'm', other = 'n' }", "models = {}"], "", async |world, [a, ..]| {
+        world.warm_up().await;
+        a.script.respond_with(|received| if received.json()["model"] == "m" { Behaviour::hang() } else { well() });
+        let answers = world.traffic(100, 0.1, |n| Complete::new(["chat", "other"][n as usize % 2]).user("Hi")).await;
+        assert!(sources(&answers) == "ba".repeat(50) && slowest(&answers) < 3.2);
+    });
+}
+
+#[test]
+fn a_failed_race_leaves_the_original_and_the_last_provider_stays_in() {
+    World::run(&["", ""], "", async |world, [a, b, _]| {
+        world.warm_up().await;
+        a.set(Behaviour::hang());
+        a.script.queue(vec![well().delay(secs(20.0)); 2]);
+        b.set(Behaviour::error(401, "bad key"));
+        let answers = world.traffic(2, 8.0, |_| hello()).await;
+        assert_eq!(sources(&answers), "aa");
+        let races: Vec<_> = answers[0].0.as_ref().unwrap().attempts().iter().map(|attempt| attempt.race).collect();
+        assert_eq!(races, [Some(Race::Lost), Some(Race::Won)]);
+    });
+}
+
+#[test]
+fn a_stalled_call_is_raced_as_soon_as_a_backup_returns() {
+    World::run(&["", ""], "", async |world, [a, b, _]| {
+        world.warm_up().await;
+        a.set(Behaviour::hang());
+        b.set(Behaviour::error(401, "bad key"));
+        let mend = async {
+            sleep(secs(60.0)).await;
+            b.set(well());
+        };
+        let ((reply, took), ()) = tokio::join!(world.send(hello()), mend);
+        assert!(reply.unwrap().provider() == "b" && took < 100.0, "{took}");
+    });
+}
+
+#[test]
+fn races_come_in_growing_waves_and_leave_out_requests_that_can_act() {
+    World::run(&["", ""], "", async |world, [a, b, _]| {
+        world.warm_up().await;
+        a.set(Behaviour::hang());
+        b.set(well().delay(secs(1.0)));
+        let acting = world.error(hello().field("background", true));
+        let (answers, (error, _)) = tokio::join!(world.traffic(448, 0.0, |_| hello()), acting);
+        let waves = [4.0, 5.0, 6.0].map(|end| answers.iter().filter(|(_, took)| took.round() == end).count());
+        assert_eq!((waves, error.kind(), b.requests()), ([64, 128, 256], ErrorKind::OutcomeUnknown, 448));
+    });
+}
+
+#[test]
+fn detection_can_be_turned_off() {
+    World::run(&["detect_stalls = false", ""], "", async |world, [a, ..]| {
+        world.warm_up().await;
+        a.set(well().delay(secs(50.0)));
+        assert_eq!(
+            (story(world.reply().await.attempts()), world.status(0).await.health),
+            ("a:success".into(), Health::Healthy)
+        );
+    });
+}
+
+#[test]
+fn hedges_cut_the_tail_within_their_budget() {
+    for after in ["auto", "150ms"] {
+        World::run(&["", ""], &format!("[hedge]\nafter = '{after}'"), async |world, [a, b, _]| {
+            world.warm_up().await;
+            a.set_for_requests(well().delay(secs(5.0)));
+            let answers = world.traffic(10, 0.01, |_| hello()).await;
+            assert_eq!((sources(&answers), b.requests()), ("bbbbbbaaaa".into(), 6));
+            assert!(answers[0].1 < 0.26 && a.seen(Received::is_request)[40].is_cancelled());
+        });
+    }
+}
+
+#[test]
+fn a_cut_text_is_continued_as_one_stream() {
+    World::run(&["", "", ""], CONTINUE, async |world, [a, b, c]| {
+        a.set(Behaviour::answer("The quick brown fox jumps").pace(secs(0.1)).cut_after(3));
+        b.set(Behaviour::answer("quick brown fox jumps over it").pace(secs(0.1)).cut_after(4));
+        c.set(Behaviour::answer("over the dog.").usage(100, 3));
+        let (text, reply) = world.stream(hello().max_tokens(50).stream()).await;
+        assert_eq!(text, "The quick brown <continued by b>fox jumps <continued by c>over the dog.");
+        let reply = reply.unwrap();
+        assert_eq!(
+            (story(reply.attempts()), reply.usage().output_tokens),
+            ("a:fault b:fault c:success".into(), 4 + 5 + 3)
+        );
+        let sent = c.seen(Received::is_request)[0].json();
+        assert_eq!(sent["messages"][1], json!({"role": "assistant", "content": "The quick brown fox jumps "}));
+        assert_eq!((&sent["messages"][2]["role"], &sent["max_tokens"]), (&json!("user"), &json!(41)));
+    });
+}
+
+#[test]
+fn only_plain_text_is_continued_but_anything_can_restart() {
+    World::run(&["", ""], CONTINUE, async |world, [a, b, _]| {
+        let call = Behaviour::tool_call("now", r#"{"zone":"UTC"}"#).pace(secs(0.1));
+        a.script.queue([well().pace(secs(0.1)).cut_after(1), call.clone().cut_after(1), call.clone().cut_after(1)]);
+        b.set(call);
+        for request in [hello().field("response_format", json!({"type": "json_object"})), hello()] {
+            assert_eq!(world.stream(request.stream()).await.1.unwrap_err().kind(), ErrorKind::Cut);
+        }
+        let (text, reply) = world.stream(hello().stream().restart_on_cut()).await;
+        assert_eq!((&*text, &*reply.unwrap().tool_calls()[0].arguments), ("<restarted by b>", r#"{"zone":"UTC"}"#));
+    });
+}
+
+#[test]
+fn a_stream_that_stalls_midway_is_taken_over_at_once_if_that_is_allowed() {
+    for (rest, expected, seconds) in [(CONTINUE, "Hello <continued by b>from b", 3.0), ("", "Hello ", 120.0)] {
+        World::run(&["", ""], rest, async |world, [a, ..]| {
+            world.warm_up().await;
+            a.set(Behaviour::hang());
+            a.script.queue([well().hang_after(1)]);
+            let began = Instant::now();
+            assert_eq!(
+                (&*world.stream(hello().stream()).await.0, began.elapsed().as_secs_f64().round()),
+                (expected, seconds)
+            );
+        });
+    }
+}
+
+#[test]
+fn a_stalled_stream_that_resumes_first_carries_on_unbroken() {
+    World::run(&["", ""], CONTINUE, async |world, [a, b, _]| {
+        world.warm_up().await;
+        [a, b].iter().for_each(|fake| fake.set(Behaviour::hang()));
+        let chunk = |text: &str| format!("data: {}\n\n", json!({"choices": [{"delta": {"content": text}}]}));
+        let silence = vec![":\n\n".to_owned(); 9];
+        a.script.queue([Behaviour::events(
+            [vec![chunk("one ")], silence, vec![chunk("two"), "data: [DONE]\n\n".into()]].concat(),
+        )
+        .pace(secs(0.5))]);
+        let (text, reply) = world.stream(hello().stream()).await;
+        assert_eq!((&*text, story(reply.unwrap().attempts())), ("one two", "b:abandoned a:success".into()));
+    });
+}
