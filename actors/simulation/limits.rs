@@ -26,6 +26,15 @@ fn overflow_spills_unless_the_provider_is_worth_waiting_for() {
 }
 
 #[test]
+fn a_waiter_is_served_at_the_very_end_of_its_wait_or_told_as_soon_as_it_is_displaced() {
+    World::run(&["rpm = 60"], "[queue]\nmax_wait = '3s'", async |world, _| {
+        let request = |n| hello().priority(if n < 13 { Priority::Background } else { Priority::Interactive });
+        let answers = world.traffic(14, 0.0, request).await;
+        assert_eq!((sources(&answers), answers[12].1), ("a".repeat(12) + "!a", 0.0));
+    });
+}
+
+#[test]
 fn a_burst_fills_the_queues_of_all_providers() {
     World::run(&["rpm = 600", "rpm = 1200"], "[queue]\nmax_wait = '10s'", async |world, _| {
         let sources = sources(&world.traffic(400, 0.0, |_| hello()).await);

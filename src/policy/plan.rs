@@ -14,6 +14,9 @@ use crate::{
     types::{Delivery, ErrorKind, Failure, Scope, Verdict},
 };
 
+/// A permit that is due just as patience ends must have time to arrive.
+const IN_TRANSIT: Duration = Duration::from_millis(50);
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
     /// To be asked at once.
@@ -219,7 +222,7 @@ impl Plan {
             // A rest that outlasts our patience is the provider's outage, not an overflow of ours.
             (State::Refused, Some(Refusal::Resting(end))) if *end > until => None,
             (State::Refused, Some(refusal)) if has_chance(refusal, until, at.now) => {
-                Some(Step::Wait { queues: vec![favourite], until, wake: until })
+                Some(Step::Wait { queues: vec![favourite], until, wake: until + IN_TRANSIT })
             }
             (State::Refused, _) => Some(Step::GiveUp),
             _ => None,
@@ -276,7 +279,7 @@ impl Plan {
             .chain(shortest)
             .map(|(index, _)| index)
             .collect();
-        let mut hope_ends = (!queues.is_empty()).then_some(patience_ends);
+        let mut hope_ends = (!queues.is_empty()).then_some(patience_ends + IN_TRANSIT);
         for (index, refusal) in refusals() {
             if let Refusal::Down(outage, _) = refusal
                 && outage.is_worth_waiting

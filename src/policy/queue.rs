@@ -25,6 +25,12 @@ impl<W> Queue<W> {
         self.waiters.first_key_value().map(|(_, (ask, ..))| ask)
     }
 
+    /// The last waiter, and what goes before it.
+    pub fn tail(&self) -> Option<(&Ask, Load)> {
+        let (_, (ask, own, _)) = self.waiters.last_key_value()?;
+        Some((ask, self.loads.iter().fold(Load::default(), |a, b| a + *b) - *own))
+    }
+
     /// What goes before `place`. One who rejoins the middle of its class is told the worst case.
     pub fn ahead_of(&self, place: Place) -> Load {
         match self.head() {

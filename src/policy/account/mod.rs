@@ -107,11 +107,11 @@ impl<W, R> Account<W, R> {
             (false, _) => Some((waiter, Err(refusal))),
             (true, true) => Some((waiter, Err(Refusal::QueueFull))),
             (true, false) => {
-                let is_first = lane.queue.head().is_none_or(|head| ask.place < head.place);
+                let changes_an_end = lane.queue.tail().is_none_or(|(tail, _)| ask.place < tail.place);
                 self.queued -= lane.queue.len();
                 lane.queue.push(ask, tokens, waiter);
                 self.queued += lane.queue.len();
-                self.wake_by(is_first.then_some(now));
+                self.wake_by(changes_an_end.then_some(now));
                 None
             }
         }
@@ -195,7 +195,7 @@ impl<W, R> Account<W, R> {
                 }
             }
         }
-        let Some((model, place, objection)) = decided else {
+        let Some((model, place, objection)) = decided.or_else(|| self.displaced(now)) else {
             self.wake_by(wake_at.into_iter().min());
             return None;
         };
@@ -206,6 +206,15 @@ impl<W, R> Account<W, R> {
             None => Ok(self.issue(&ask, now)?),
         };
         Some(Action::Answer(waiter, answer))
+    }
+
+    /// A last waiter that others have pushed past its time. It is told now, and not when that time has run out.
+    fn displaced(&self, now: Instant) -> Option<(Arc<str>, Place, Option<Refusal>)> {
+        self.lanes.values().find_map(|lane| {
+            let (ask, ahead) = lane.queue.tail()?;
+            let refusal = lane.objection(ask, &[(&self.gate, ahead), (&lane.gate, ahead)], now)?;
+            (!may_wait_out(ask, &refusal)).then(|| (ask.model.clone(), ask.place, Some(refusal)))
+        })
     }
 }
 

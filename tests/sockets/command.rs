@@ -1,0 +1,130 @@
+//! The `understudy` command, as a process.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    net::SocketAddr,
+    path::Path,
+    process::{Child, Command, Output, Stdio},
+};
+
+use understudy::testing::Behaviour;
+
+use super::{
+    gateway::{CHAT, PLAIN, http},
+    *,
+};
+
+pub fn understudy(folder: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_understudy"));
+    command.args(arguments).current_dir(folder).env_remove("RUST_LOG");
+    command
+}
+
+/// The exit status, and stdout and stderr together.
+pub fn outcome(folder: &Path, arguments: &[&str]) -> (i32, String) {
+    let Output { status, stdout, stderr } = understudy(folder, arguments).output().unwrap();
+    (status.code().unwrap(), String::from_utf8([stdout, stderr].concat()).unwrap())
+}
+
+/// A gateway process, which is killed when this is dropped.
+pub struct Served(Child, pub SocketAddr);
+
+impl Served {
+    pub fn start(folder: &Path) -> Self {
+        let mut child = understudy(folder, &["serve"]).stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let address = log.find_map(|line| line.split_once("listening on http://")?.1.parse().ok());
+        std::thread::spawn(move || log.count());
+        Self(child, address.expect("the gateway listens"))
+    }
+
+    #[cfg(unix)]
+    pub fn signal(&self, signal: &str) {
+        assert!(
+            Command::new("sh").args(["-c", &format!("kill -{signal} {}", self.0.id())]).status().unwrap().success()
+        );
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub fn folder_for(fake: &FakeProvider, rest: &str) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let text =
+        format!("[server]\nlisten = 'localhost:0'\n[[provider]]\nname = 'a'\nbase_url = '{}'\n{rest}", fake.url());
+    fs::write(folder.path().join("understudy.toml"), text).unwrap();
+    folder
+}
+
+#[test]
+fn exit_statuses_tell_a_mistake_from_a_failure() {
+    let fake = FakeProvider::start("a").unwrap();
+    let folder = folder_for(&fake, "tires = 2");
+    let taken = format!(
+        "server.listen = '{}'\n[[provider]]\nname = 'a'\nbase_url = '{}'",
+        fake.url().split('/').nth(2).unwrap(),
+        fake.url()
+    );
+    fs::write(folder.path().join("taken.toml"), taken).unwrap();
+    for (arguments, status, told) in [
+        (&["--version"][..], 0, env!("CARGO_PKG_VERSION")),
+        (&["--help"], 0, "Exit status"),
+        (&["serv"], 2, "serve"),
+        (&["serve"], 2, "understudy.toml:6: unknown key `tires`"),
+        (&["serve", "--config", "none.toml"], 2, "none.toml: cannot be read"),
+        (&["report", "--config", "taken.toml"], 2, "keep no ledger"),
+        (&["serve", "--config", "taken.toml"], 1, "cannot listen on"),
+    ] {
+        let (found, text) = outcome(folder.path(), arguments);
+        assert!(found == status && text.contains(told), "{arguments:?}: {found} {text}");
+    }
+}
+
+#[actix_rt::test]
+async fn keys_come_from_dotenv_and_a_broken_one_is_not_quoted() {
+    let fake = FakeProvider::start("a").unwrap();
+    let folder = folder_for(&fake, "api_key_env = 'A_KEY'");
+    fs::write(folder.path().join(".env"), format!("\u{feff}# keys\r\n\r\nexport A_KEY = \"{KEY}\"\r\n")).unwrap();
+    http(Served::start(folder.path()).1, CHAT, &[], PLAIN).await;
+    assert_eq!(fake.requests()[0].header("authorization"), Some(&*format!("Bearer {KEY}")));
+    fs::write(folder.path().join(".env"), format!("B=1\nA_KEY: {KEY}\n")).unwrap();
+    let (status, text) = outcome(folder.path(), &["serve"]);
+    assert!(status == 2 && text.contains(".env:2") && !text.contains(KEY), "{text}");
+}
+
+#[cfg(unix)]
+#[actix_rt::test]
+async fn sigterm_fails_readiness_finishes_the_running_request_and_exits_0() {
+    let fake = FakeProvider::start("a").unwrap();
+    fake.set(Behaviour::healthy().delay(Duration::from_secs(3)));
+    let folder = folder_for(&fake, "");
+    let mut served = Served::start(folder.path());
+    let stop = async {
+        eventually("the call arrives", async || !fake.requests().is_empty()).await;
+        served.signal("TERM");
+        eventually("readiness fails", async || http(served.1, "/readyz", &[], "").await.status == 503).await;
+    };
+    let (response, ()) = tokio::join!(http(served.1, CHAT, &[], PLAIN), stop);
+    assert_eq!((response.status, served.0.wait().unwrap().code()), (200, Some(0)));
+}
+
+#[actix_rt::test]
+async fn spend_survives_a_kill_and_shows_in_the_report() {
+    let fake = FakeProvider::start("a").unwrap();
+    fake.set(Behaviour::healthy().usage(1000, 500));
+    let folder = folder_for(&fake, "daily_budget_usd = 0.008\n[prices.chat]\ninput = 2\noutput = 8");
+    let first = Served::start(folder.path());
+    assert_eq!(http(first.1, CHAT, &[], PLAIN).await.status, 200);
+    eventually("the spend is saved", async || outcome(folder.path(), &["report"]).1.contains("$0.006")).await;
+    drop(first);
+    let refused = http(Served::start(folder.path()).1, CHAT, &[], PLAIN).await;
+    assert!(refused.status == 429 && refused.body.contains("daily_budget_usd"), "{}", refused.body);
+    let report: serde_json::Value = serde_json::from_str(&outcome(folder.path(), &["report", "--json"]).1).unwrap();
+    assert_eq!((&report["rows"][0]["input_tokens"], &report["total"]["cost_usd"]), (&1000.into(), &0.006.into()));
+}

@@ -1,0 +1,98 @@
+//! What awc would do to us if left at its defaults.
+
+use understudy::{ErrorKind, testing::Behaviour};
+
+use super::*;
+
+fn completion(text: &str) -> String {
+    format!(r#"{{"choices":[{{"message":{{"content":"{text}"}},"finish_reason":"stop"}}]}}"#)
+}
+
+fn whole(text: &str) -> String {
+    format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{}", completion(text).len(), completion(text))
+}
+
+#[actix_rt::test]
+async fn an_interim_response_never_hands_one_caller_anothers_answer() {
+    let pair = Pair::new();
+    let router = pair.router();
+    let interim = ["HTTP/1.1 103 Early Hints\r\nlink: </x>\r\n\r\n", "\r\nHTTP/1.1 100 Continue\n\n"].map(String::from);
+    let late =
+        Behaviour::wire([interim[0].clone(), interim[1].clone(), whole("first")]).pace(Duration::from_millis(30));
+    let at_once = Behaviour::wire([interim.concat() + &whole("first")]);
+    for first in [late, at_once.clone(), at_once.byte_by_byte()] {
+        pair.primary.script([first, Behaviour::answer("second")]);
+        assert_eq!([ask(&router).await.text(), ask(&router).await.text()], ["first", "second"]);
+    }
+}
+
+#[actix_rt::test]
+async fn a_redirect_is_a_fault_and_takes_the_key_nowhere() {
+    let (pair, elsewhere) = (Pair::new(), FakeProvider::start("elsewhere").unwrap());
+    for status in [302, 307] {
+        pair.primary.set(Behaviour::body(status, "").header("location", elsewhere.url() + "/chat/completions"));
+        assert_eq!(story(ask(&pair.router()).await.attempts()), "primary:fault backup:success");
+    }
+    assert!(elsewhere.received().is_empty());
+}
+
+#[actix_rt::test]
+async fn a_truncated_body_is_a_fault_however_it_is_framed() {
+    let pair = Pair::new();
+    let half = &completion("whole")[..30];
+    let chunked = format!("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1e\r\n{half}\r\n");
+    let until_close = format!("HTTP/1.1 200 OK\r\n\r\n{half}");
+    for cut in [Behaviour::healthy(), Behaviour::wire([chunked]), Behaviour::wire([until_close])] {
+        pair.primary.set(cut.cut_after(1));
+        assert_eq!(story(ask(&pair.router()).await.attempts()), "primary:fault backup:success");
+    }
+}
+
+#[actix_rt::test]
+async fn a_stream_that_ends_with_its_connection_is_whole_only_with_its_end_marker() {
+    let pair = Pair::new();
+    let start = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n";
+    for (count, error) in [(1, Some(ErrorKind::Cut)), (2, None)] {
+        pair.primary.set(Behaviour::wire([start, "data: [DONE]\n\n"]).cut_after(count));
+        let (text, end) = stream(&pair.router(), hello()).await;
+        assert_eq!((&*text, end.err().map(|error| error.kind())), ("a", error));
+    }
+}
+
+#[actix_rt::test]
+async fn no_pool_limit_holds_calls_back() {
+    let pair = Pair::new();
+    let router = pair.router();
+    pair.primary.set(Behaviour::hang());
+    let _asking: Vec<_> = (0..130).map(|_| router.send(hello())).collect();
+    eventually("every call arrives", async || pair.primary.requests().len() == 130).await;
+}
+
+#[actix_rt::test]
+async fn a_reused_connection_that_closes_is_tried_again_unless_the_request_can_act() {
+    let pair = Pair::new();
+    let router = pair.router();
+    pair.primary.script([Behaviour::healthy(), Behaviour::disconnect(), Behaviour::healthy(), Behaviour::disconnect()]);
+    ask(&router).await;
+    assert_eq!(story(ask(&router).await.attempts()), "primary:success");
+    let error = router.send(hello().field("background", true)).await.unwrap().unwrap_err();
+    assert_eq!((error.kind(), pair.primary.requests().len()), (ErrorKind::OutcomeUnknown, 4));
+}
+
+#[actix_rt::test]
+async fn an_endless_event_or_a_gzip_bomb_is_a_fault() {
+    let pair = Pair::new();
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut gzip, &vec![b' '; 3 << 20]).unwrap();
+    let mut config = pair.config();
+    config.queue.max_buffered = 1 << 20;
+    pair.primary.script([
+        Behaviour::events(vec![bytes::Bytes::from(vec![b'x'; 1 << 20]); 34]).hang_after(34),
+        Behaviour::body(200, gzip.finish().unwrap()).header("content-encoding", "gzip"),
+    ]);
+    let router = start(config);
+    let replies = [stream(&router, hello()).await.1.unwrap(), ask(&router).await];
+    for (reply, limit) in replies.iter().zip(["32 MiB", "`max_buffered`"]) {
+        assert!(reply.provider() == "backup" && reply.attempts()[0].to_string().contains(limit), "{reply:?}");
+    }
+}
