@@ -9,15 +9,23 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Reply, ReplyStream};
+use super::{CountTokens, Reply, ReplyStream};
 use crate::{
-    types::{Error, Priority},
+    config::Endpoint,
+    types::{Api, Error, Priority, Protocol},
     wire::{self, Object, Request},
 };
 
 /// The only headers of a caller's that reach a provider.
-pub(crate) const FORWARDED: [&str; 5] =
-    ["traceparent", "tracestate", "x-request-id", "x-client-request-id", "openai-beta"];
+pub(crate) const FORWARDED: [&str; 7] = [
+    "traceparent",
+    "tracestate",
+    "x-request-id",
+    "x-client-request-id",
+    "openai-beta",
+    "anthropic-version",
+    "anthropic-beta",
+];
 
 /// Asks for a whole answer. Dropping the reply's future cancels the call.
 ///
@@ -32,6 +40,7 @@ pub(crate) const FORWARDED: [&str; 5] =
 #[derive(Default)]
 #[must_use = "a request does nothing until it is sent to a Router"]
 pub struct Complete {
+    api: Api,
     /// The JSON that the rest is added to.
     base: Bytes,
     /// `base`, if it has been read already.
@@ -64,6 +73,22 @@ pub(super) struct Options {
     pub restarts_on_cut: bool,
 }
 
+impl Options {
+    /// A protocol's own headers only go with a request that stays in that protocol.
+    pub fn headers_for(&self, api: Api, endpoint: &Endpoint) -> HeaderMap {
+        let belongs = |name: &HeaderName| match name.as_str() {
+            "anthropic-version" | "anthropic-beta" => api == Api::Messages && endpoint.protocol == Protocol::Anthropic,
+            "openai-beta" => api != Api::Messages && endpoint.protocol == Protocol::OpenAi,
+            _ => true,
+        };
+        self.headers
+            .iter()
+            .filter(|(name, _)| belongs(name))
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect()
+    }
+}
+
 impl Message for Complete {
     type Result = Result<Reply, Error>;
 }
@@ -79,7 +104,21 @@ impl Complete {
         Self { base: body.into(), ..Self::default() }
     }
 
-    /// Adds a system turn.
+    /// An Anthropic Messages request as JSON. The reply's bytes are in that form too, whoever answers.
+    pub fn from_messages_json(body: impl Into<Bytes>) -> Self {
+        Self::from_json(body).speaking(Api::Messages)
+    }
+
+    /// An OpenAI Responses request as JSON, for the providers that have that endpoint.
+    pub fn from_responses_json(body: impl Into<Bytes>) -> Self {
+        Self::from_json(body).speaking(Api::Responses)
+    }
+
+    pub(super) fn speaking(self, api: Api) -> Self {
+        Self { api, ..self }
+    }
+
+    /// Adds a system turn. Like all turns and tools it is written for Chat Completions.
     pub fn system(self, text: impl AsRef<str>) -> Self {
         self.message(json!({"role": "system", "content": text.as_ref()}))
     }
@@ -99,7 +138,10 @@ impl Complete {
 
     /// Adds an earlier reply as an assistant turn, with its tool calls.
     pub fn reply(self, reply: &Reply) -> Self {
-        self.message(reply.as_turn())
+        self.drafting(|draft| {
+            draft.end_user_turn();
+            draft.turns.push(reply.as_turn());
+        })
     }
 
     /// Adds the result of the tool call with this id.
@@ -196,8 +238,8 @@ impl Complete {
         self
     }
 
-    /// Sends a header upstream. Only `traceparent`, `tracestate`, `x-request-id`, `x-client-request-id` and
-    /// `openai-beta` are allowed; a provider's `headers` setting takes any.
+    /// Sends a header upstream. Only `traceparent`, `tracestate`, `x-request-id`, `x-client-request-id`, `openai-beta`,
+    /// `anthropic-version` and `anthropic-beta` are allowed; a provider's `headers` setting takes any.
     pub fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
         let allowed = FORWARDED.iter().find(|allowed| allowed.eq_ignore_ascii_case(name));
         let (Some(name), Ok(value)) = (allowed, HeaderValue::from_bytes(value.as_ref())) else {
@@ -230,6 +272,11 @@ impl Complete {
         CompleteStream(self)
     }
 
+    /// Asks only how many tokens the prompt has.
+    pub fn count_tokens(self) -> CountTokens {
+        CountTokens(self)
+    }
+
     fn drafting(mut self, change: impl FnOnce(&mut Draft)) -> Self {
         change(self.draft.get_or_insert_default());
         self
@@ -237,17 +284,17 @@ impl Complete {
 
     /// A request from JSON, and whether that asks for a stream. The Router will not read it a second time.
     #[cfg(feature = "gateway")]
-    pub(crate) fn read(body: Bytes) -> Result<(Self, bool), Error> {
-        let request = Request::parse(body.clone())?;
+    pub(crate) fn read(api: Api, body: Bytes) -> Result<(Self, bool), Error> {
+        let request = Request::parse(api, body.clone())?;
         let is_stream = request.is_stream;
-        Ok((Self { base: body, read: Some(request), ..Self::default() }, is_stream))
+        Ok((Self { api, base: body, read: Some(request), ..Self::default() }, is_stream))
     }
 
     pub(super) fn into_parts(self, is_stream: bool) -> Result<(Request, Options), Error> {
         let request = match (self.draft, self.read) {
-            (Some(draft), _) => Request::parse(draft.added_to(self.base)?)?,
+            (Some(draft), _) => Request::parse(self.api, draft.added_to(self.api, self.base)?)?,
             (None, Some(request)) => request,
-            (None, None) => Request::parse(self.base)?,
+            (None, None) => Request::parse(self.api, self.base)?,
         };
         Ok((request.streaming(is_stream)?, self.options))
     }
@@ -264,10 +311,13 @@ impl Draft {
         self.turns.extend(self.user_content.take().map(turn));
     }
 
-    fn added_to(mut self, base: Bytes) -> Result<Bytes, Error> {
+    fn added_to(mut self, api: Api, base: Bytes) -> Result<Bytes, Error> {
         self.end_user_turn();
         if let Some(mistake) = self.mistake {
             return Err(Error::invalid(mistake));
+        }
+        if api != Api::Chat && !(self.turns.is_empty() && self.tools.is_empty()) {
+            return Err(Error::invalid("turns and tools can only be added to a Chat Completions request"));
         }
         let base = Object::parse(base).map_err(Request::unreadable)?;
         let lists =

@@ -5,6 +5,8 @@
 
 mod call;
 mod complete;
+mod embed;
+mod errands;
 mod messages;
 mod permit;
 mod provider;
@@ -30,6 +32,8 @@ use actix::{
 #[cfg(feature = "gateway")]
 pub(crate) use complete::FORWARDED;
 pub use complete::{Complete, CompleteStream};
+pub use embed::{Embed, Embeddings};
+pub use errands::{CountTokens, StoredResponse, TokenCount};
 pub use messages::{GetCostReport, GetStatus, Shutdown};
 pub use reply::{Cached, Reply};
 pub use reply_stream::{ReplyStream, SseStream, StreamEvent};

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     policy::{FirstContent, Report, Ticket},
-    types::{Attempt, Cost, Delivery, Failure, Purpose, Usage, Verdict},
+    types::{Api, Attempt, Cost, Delivery, Failure, Purpose, Usage, Verdict},
     wire::Billing,
 };
 
@@ -31,6 +31,8 @@ pub(super) struct Meter {
 pub(super) struct Permit {
     pub provider: Arc<Handle>,
     pub meter: Meter,
+    /// Hints that the provider was not sent.
+    pub left_out: Vec<String>,
     ticket: Ticket,
     reservation: Reservation,
     purpose: Purpose,
@@ -45,6 +47,7 @@ impl Permit {
         Box::new(Self {
             provider,
             meter,
+            left_out: Vec::new(),
             ticket,
             reservation,
             purpose,
@@ -56,6 +59,10 @@ impl Permit {
 
     pub fn model(&self) -> &Arc<str> {
         &self.ticket.model
+    }
+
+    pub fn api(&self) -> Api {
+        self.ticket.api
     }
 
     pub fn reservation(&self) -> &Reservation {
@@ -100,12 +107,13 @@ impl Permit {
             race: None,
             usage,
             cost,
+            left_out: self.left_out.clone(),
         }
     }
 
     fn charge(&self, failure: Option<&Failure>) -> (Usage, Cost) {
         let price = |usage: &Usage| self.reservation.tariff.price(usage);
-        if let Some(Billing { usage, cost }) = self.meter.billing {
+        if let Some(Billing { usage, cost, is_early: false }) = self.meter.billing {
             return (usage, cost.or_else(|| price(&usage)).map_or(Cost::Unpriced, Cost::Exact));
         }
         // Providers do not charge for a call that they answer with an error, or that never reached them.
@@ -113,7 +121,8 @@ impl Permit {
         if !self.is_flowing && failure.is_some_and(is_free) {
             return (Usage::default(), Cost::FREE);
         }
-        let usage = Usage::new(self.ticket.reserved.input_tokens, self.meter.output_tokens);
+        let prompt = self.meter.billing.map_or(Usage::new(self.ticket.reserved.input_tokens, 0), |early| early.usage);
+        let usage = Usage { output_tokens: self.meter.output_tokens, ..prompt };
         (usage, price(&usage).map_or(Cost::Unpriced, Cost::Estimated))
     }
 

@@ -12,6 +12,7 @@ use std::{
 };
 
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message, MessageResult, SpawnHandle};
+use actix_http::{Method, header::HeaderMap};
 use tokio::sync::oneshot;
 
 use super::{
@@ -25,7 +26,7 @@ use crate::{
     config::{Endpoint, Settings},
     policy::{Account, Action, Ask, FirstContent, Place, Refusal, Report, Ticket},
     types::{Attempt, BreakerState, Delivery, Failure, Health, ProviderStatus, Purpose, Usage, Usd, Verdict},
-    upstream::{Client, Remote},
+    upstream::{Client, Destination, Remote},
 };
 
 /// A Provider as the other actors know it.
@@ -293,10 +294,16 @@ impl Handler<Ping> for Provider {
     type Result = ();
 
     fn handle(&mut self, _: Ping, _: &mut Context<Self>) {
-        if !self.is_pinging && self.account.wants_ping(now()) {
+        if let Some(path) =
+            self.handle.endpoint().preset.ping.filter(|_| !self.is_pinging && self.account.wants_ping(now()))
+        {
             self.is_pinging = true;
-            let handle = self.handle.clone();
-            actix_rt::spawn(async move { handle.tell(Pong(Client::new(handle.remote.clone()).ping().await)) });
+            let (handle, to, held) =
+                (self.handle.clone(), Destination::Path(Method::GET, path.into()), self.shared.buffers.share());
+            actix_rt::spawn(async move {
+                let answer = Client::new(handle.remote.clone()).errand(to, &HeaderMap::new(), &[], held).await;
+                handle.tell(Pong(answer.map(drop).map_err(|failure| failure.status)));
+            });
         }
     }
 }

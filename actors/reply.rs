@@ -7,11 +7,10 @@ use std::{
 
 use bytes::Bytes;
 use serde::Serialize;
-use serde_json::Value;
 
 use crate::{
-    types::{Attempt, Cost, FinishReason, ToolCall, Usage},
-    wire::{Answer, chat},
+    types::{Api, Attempt, Cost, FinishReason, ToolCall, Usage},
+    wire::{Answer, Decoder, chat},
 };
 
 /// Why an answer came from the cache.
@@ -44,25 +43,26 @@ impl Receipt {
 /// A whole answer. Its JSON is only read if you ask for a part of it; with several choices, the parts are the first's.
 #[derive(Clone)]
 pub struct Reply {
+    api: Api,
     body: Bytes,
     receipt: Receipt,
     answer: OnceLock<Box<Answer>>,
 }
 
 impl Reply {
-    pub(super) fn new(body: Bytes, receipt: Receipt) -> Self {
-        Self { body, receipt, answer: OnceLock::new() }
+    pub(super) fn new(api: Api, body: Bytes, receipt: Receipt) -> Self {
+        Self { api, body, receipt, answer: OnceLock::new() }
     }
 
     pub(super) fn of_stream(answer: Answer, receipt: Receipt) -> Self {
-        Self { body: Bytes::new(), receipt, answer: Box::new(answer).into() }
+        Self { api: Api::default(), body: Bytes::new(), receipt, answer: Box::new(answer).into() }
     }
 
     fn answer(&self) -> &Answer {
         self.answer.get_or_init(|| {
             let mut answer = Answer::default();
             // The body passed for a reply when it was judged. What cannot be decoded stays in `bytes`.
-            let _ = chat::Decoder::default().decode(&self.body, &mut answer);
+            let _ = Decoder::new(self.api).decode(&self.body, &mut answer);
             answer.into()
         })
     }
@@ -122,13 +122,13 @@ impl Reply {
         self.receipt.cached
     }
 
-    /// The provider's JSON, untouched. Empty at the end of a stream.
+    /// The provider's JSON, untouched unless it had to be translated. Empty at the end of a stream.
     pub fn bytes(&self) -> &Bytes {
         &self.body
     }
 
     /// The answer as a turn in a later request.
-    pub(super) fn as_turn(&self) -> Value {
+    pub(super) fn as_turn(&self) -> Bytes {
         chat::turn(self.answer())
     }
 }

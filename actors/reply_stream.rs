@@ -14,8 +14,8 @@ use tokio::sync::mpsc;
 
 use super::{Cached, Reply, reply::Receipt};
 use crate::{
-    types::{Attempt, Error, ErrorKind},
-    wire::{Answer, Delta, chat, sse},
+    types::{Api, Attempt, Error, ErrorKind},
+    wire::{Answer, Decoder, Delta, codec},
 };
 
 /// What a call sends its caller.
@@ -67,7 +67,8 @@ pub struct ReplyStream {
     /// As of the first content.
     receipt: Receipt,
     pieces: Pieces,
-    decoder: chat::Decoder,
+    api: Api,
+    decoder: Decoder,
     decoded: VecDeque<Delta>,
     answer: Answer,
 }
@@ -87,9 +88,9 @@ impl Pieces {
 }
 
 impl ReplyStream {
-    pub(super) fn new(receipt: Receipt, pieces: mpsc::Receiver<Piece>) -> Self {
-        let (decoder, decoded, answer) = Default::default();
-        Self { receipt, pieces: Pieces(Some(pieces)), decoder, decoded, answer }
+    pub(super) fn new(api: Api, receipt: Receipt, pieces: mpsc::Receiver<Piece>) -> Self {
+        let (decoder, (decoded, answer)) = (Decoder::new(api), Default::default());
+        Self { receipt, pieces: Pieces(Some(pieces)), api, decoder, decoded, answer }
     }
 
     /// The next event, or `None` after the last.
@@ -114,7 +115,7 @@ impl ReplyStream {
 
     /// The provider's own bytes in place of events, for passing on over HTTP. Call it before reading any event.
     pub fn into_sse(self) -> SseStream {
-        SseStream(self.pieces)
+        SseStream(self.pieces, self.api)
     }
 
     fn event(&mut self, delta: Delta) -> Option<StreamEvent> {
@@ -133,14 +134,13 @@ impl ReplyStream {
     fn take_in(&mut self, piece: Piece) -> Option<Result<StreamEvent, Error>> {
         match piece {
             Piece::Events(run) => {
-                let mut events = sse::events(&run).filter(|event| !event.is_keep_alive());
-                events.try_for_each(|event| self.decoder.decode(&event.data, &mut self.decoded)).err()?;
+                self.decoder.decode_run(&run, &mut self.decoded).err()?;
                 (self.pieces.0, self.decoded) = (None, VecDeque::new());
                 Some(Err(Error::new(ErrorKind::Cut, "the stream held an unreadable event")))
             }
             Piece::Continued(provider) => Some(Ok(StreamEvent::Continued { provider })),
             Piece::Restart(provider) => {
-                (self.decoder, self.answer) = Default::default();
+                (self.decoder, self.answer) = (Decoder::new(self.api), Answer::default());
                 Some(Ok(StreamEvent::Restart { provider }))
             }
             Piece::End(end) => {
@@ -177,14 +177,12 @@ impl fmt::Debug for ReplyStream {
 }
 
 /// A stream as server-sent events. A cut ends it with an error event, which SDKs raise, and a seam is a comment.
-pub struct SseStream(Pieces);
+pub struct SseStream(Pieces, Api);
 
 impl SseStream {
     /// The event that tells a client of `error`.
-    pub(crate) fn error_event(error: &Error) -> Bytes {
-        let mut event = Vec::new();
-        sse::write(&mut event, "", &chat::error(&error.to_string(), error.kind().as_str(), error.http_status()));
-        event.into()
+    pub(crate) fn error_event(api: Api, error: &Error) -> Bytes {
+        codec::error_event(api, &error.to_string(), error.kind().as_str(), error.http_status())
     }
 }
 
@@ -196,7 +194,7 @@ impl Stream for SseStream {
             Piece::Events(run) => Some(run),
             Piece::Continued(provider) => Some(format!(": understudy: continued by {provider}\n\n").into()),
             Piece::Restart(provider) => Some(format!(": understudy: restarted by {provider}\n\n").into()),
-            Piece::End(end) => end.err().map(|error| Self::error_event(&error)),
+            Piece::End(end) => end.err().map(|error| Self::error_event(self.1, &error)),
         })
     }
 }

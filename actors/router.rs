@@ -8,10 +8,13 @@ use rand::rngs::SmallRng;
 use tokio::sync::Notify;
 
 use super::{
-    Complete, CompleteStream, Deferred, GetCostReport, GetStatus, Reply, ReplyStream, Shutdown, Wiring,
+    Complete, CompleteStream, Deferred, Embed, Embeddings, GetCostReport, GetStatus, Reply, ReplyStream, Shutdown,
+    Wiring,
     call::{Call, Home},
     complete::Options,
-    contained, now,
+    contained,
+    errands::Site,
+    now,
     provider::{Republish, Standing},
     supervisor::Stop,
     table::{Route, Target},
@@ -19,8 +22,9 @@ use super::{
 use crate::{
     policy::{Candidate, Plan, Seat, Situation, Step, order},
     store::{Buffers, lock},
-    types::{CostReport, Error, Health, Status, one_line},
+    types::{Api, CostReport, Error, Health, Protocol, Status, one_line},
     upstream::Client,
+    wire::Request,
 };
 
 /// Connections that have been idle for one to two of these are closed.
@@ -48,7 +52,7 @@ impl Message for Failover {
 /// thread and any runtime.
 pub struct Router {
     wiring: Wiring,
-    home: Rc<Home>,
+    pub(super) home: Rc<Home>,
     /// What each provider last published, unless that was good health.
     ailing: BTreeMap<Arc<str>, Standing>,
     rng: SmallRng,
@@ -74,7 +78,13 @@ impl Router {
         let clients =
             wiring.table.providers.iter().map(|provider| Rc::new(Client::new(provider.remote.clone()))).collect();
         let settings = wiring.table.settings.clone();
-        let home = Rc::new(Home { router: context.address(), settings, clients, has_stopped: Notify::new() });
+        let home = Rc::new(Home {
+            router: context.address(),
+            settings,
+            clients,
+            has_stopped: Notify::new(),
+            shared: wiring.shared.clone(),
+        });
         let rng = wiring.shared.enrol(context.address());
         context.run(Self { wiring, home, ailing: BTreeMap::new(), rng })
     }
@@ -89,15 +99,15 @@ impl Router {
         }
         let route = self.wiring.table.route(&request.model)?.clone();
         let deadline = now + options.deadline.unwrap_or(self.home.settings.config.timeouts.deadline);
-        let mut plan = Plan::new(self.seats(&route, &request.model, &options)?, deadline);
+        let mut plan = Plan::new(self.seats(&route, &request, &options)?, deadline);
         lock(&running.shared.retries).note_request(now);
         let first = self.next_step(&mut plan, &route, &request.model);
         Ok(Call::new(self.home.clone(), running, held, route, request, options, (plan, first)))
     }
 
     /// The route's candidates that the request allows, best first.
-    fn seats(&mut self, route: &Route, model: &str, options: &Options) -> Result<Vec<Seat>, Error> {
-        let allowed = options.providers.as_deref();
+    fn seats(&mut self, route: &Route, request: &Request, options: &Options) -> Result<Vec<Seat>, Error> {
+        let (model, allowed) = (&*request.model, options.providers.as_deref());
         let is_named = |name: &str, provider: &str| name.trim().eq_ignore_ascii_case(provider);
         let exists =
             |name: &&String| self.home.settings.endpoints.iter().any(|endpoint| is_named(name, &endpoint.name));
@@ -127,8 +137,28 @@ impl Router {
                 one_line(model)
             )));
         }
+        if matches!(request.api, Api::Embeddings | Api::Responses) {
+            keep_able(&mut candidates, route, request)?;
+        }
         order(&mut candidates, self.home.settings.config.routing.balance, options.affinity.as_deref(), &mut self.rng);
         Ok(candidates.iter().map(|one| Seat::new(one.index, route.targets[one.index].provider.endpoint())).collect())
+    }
+
+    /// A request to count tokens, and the providers that can count them, each with its name for the model.
+    pub(super) fn token_counters(&mut self, message: Complete) -> Result<(Request, Vec<(Site, Arc<str>)>), Error> {
+        let (request, options) = message.into_parts(false)?;
+        let route = self.wiring.table.route(&request.model)?.clone();
+        let seats = self.seats(&route, &request, &options)?;
+        let counters = seats.iter().map(|seat| &route.targets[seat.index]).filter(|target| {
+            let counts = request.api == Api::Messages && target.provider.endpoint().protocol == Protocol::Anthropic;
+            counts && health(&self.ailing, target, &request.model) != Health::Unavailable
+        });
+        let site = |target: &Target| {
+            Site::new(&self.home, target.slot, options.headers_for(request.api, target.provider.endpoint()))
+        };
+        let counters =
+            counters.map(|target| (site(target), target.model.as_ref().unwrap_or(&request.model).clone())).collect();
+        Ok((request, counters))
     }
 
     fn next_step(&mut self, plan: &mut Plan, route: &Route, model: &str) -> Step {
@@ -137,6 +167,24 @@ impl Router {
         let is_down = &|index: usize| health(&self.ailing, &route.targets[index], model) == Health::Unavailable;
         plan.next(&mut Situation { config, now, rng: &mut self.rng, has_retry_budget, is_down })
     }
+}
+
+/// Keeps the candidates that have the request's endpoint and, for embeddings, the same model as the first of them.
+fn keep_able(candidates: &mut Vec<Candidate>, route: &Route, request: &Request) -> Result<(), Error> {
+    let endpoint = |one: &Candidate| route.targets[one.index].provider.endpoint();
+    let identity =
+        |one: &Candidate| endpoint(one).identity_of(route.targets[one.index].model.as_ref().unwrap_or(&request.model));
+    candidates.retain(|one| endpoint(one).api_for(request.api).is_some());
+    // By the settings alone, since the model must not change with health or chance.
+    let first = candidates.iter().min_by_key(|one| (one.priority, one.index)).map(identity).ok_or_else(|| {
+        Error::invalid(format!(
+            "no provider of `{}` has the endpoint `{}`",
+            one_line(&request.model),
+            request.api.path()
+        ))
+    })?;
+    candidates.retain(|one| request.api != Api::Embeddings || identity(one) == first);
+    Ok(())
 }
 
 fn health(ailing: &BTreeMap<Arc<str>, Standing>, target: &Target, model: &str) -> Health {
@@ -148,6 +196,14 @@ impl Handler<Complete> for Router {
     type Result = Deferred<Result<Reply, Error>>;
 
     fn handle(&mut self, message: Complete, _: &mut Context<Self>) -> Self::Result {
+        Call::spawn(contained(|| self.accept(message, false)), Call::answer_whole)
+    }
+}
+
+impl Handler<Embed> for Router {
+    type Result = Deferred<Result<Embeddings, Error>>;
+
+    fn handle(&mut self, Embed(message): Embed, _: &mut Context<Self>) -> Self::Result {
         Call::spawn(contained(|| self.accept(message, false)), Call::answer_whole)
     }
 }

@@ -1,11 +1,12 @@
 //! The little that all threads share. Everything else belongs to one actor.
 
 use std::sync::{
-    Arc, Mutex,
+    Arc, LazyLock, Mutex,
     atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
 };
 
 use actix::Addr;
+use moka::policy::EvictionPolicy;
 use rand::{SeedableRng, rngs::SmallRng};
 
 use super::Router;
@@ -17,6 +18,9 @@ use crate::{
     types::Usd,
 };
 
+/// About 100,000 ids. One that is forgotten is found again by asking.
+const PINS_BYTES: u64 = 24 << 20;
+
 pub(crate) struct Shared {
     pub(super) retries: Mutex<Allowance>,
     pub(super) hedges: Mutex<Allowance>,
@@ -24,6 +28,8 @@ pub(crate) struct Shared {
     pub(super) purse: Mutex<Purse>,
     pub(super) ledger: Ledger,
     pub(super) cache: Option<Arc<Cache>>,
+    /// Who holds each recent response or file.
+    pub(super) pins: LazyLock<moka::sync::Cache<String, Arc<str>>>,
     pub(super) telemetry: Telemetry,
     pub buffers: Buffers,
     routers: Mutex<Vec<Addr<Router>>>,
@@ -42,6 +48,10 @@ impl Shared {
             purse: purse.into(),
             ledger,
             cache: config.cache.clone().map(|rules| Arc::new(Cache::new(rules))),
+            pins: LazyLock::new(|| {
+                let pins = moka::sync::Cache::builder().max_capacity(PINS_BYTES).eviction_policy(EvictionPolicy::lru());
+                pins.weigher(|id: &String, _| u32::try_from(id.len() + 200).unwrap_or(u32::MAX)).build()
+            }),
             telemetry: Telemetry::default(),
             buffers: Buffers::new(config.queue.max_buffered),
             routers: Mutex::default(),

@@ -23,7 +23,7 @@ use crate::{
     store::{Ledger, Prices, Tariff},
     types::{Failure, spoken},
     upstream::{Answered, Client, Exchange, Remote, Trust},
-    wire::{Request, chat},
+    wire::{Request, codec},
 };
 
 const DRAIN_CHECK: Duration = Duration::from_millis(10);
@@ -133,16 +133,18 @@ impl Handler<Suspect> for Supervisor {
         let held = self.shared.buffers.share();
         actix_rt::spawn(async move {
             let (remote, model) = (permit.provider.remote.clone(), permit.model().clone());
-            let Ok(request) = Request::parse(chat::probe(&model)) else { return };
+            let (api, body) = codec::probe(permit.api(), &model, remote.endpoint.preset);
+            let Ok(request) = Request::parse(api, body) else { return };
             let patience = PROBE_TIMEOUT.min(remote.endpoint.timeouts.request);
             // A connection of its own, so that a probe does not wait on one that died unnoticed.
             let client = Rc::new(Client::new(remote));
             let exchange = Exchange { client, request: Rc::new(request), model, headers: HeaderMap::new(), held };
             permit.send(now());
             let silent = |_| Err(Failure::timeout(format!("no answer to a probe in {}", spoken(patience))));
-            let result = timeout(patience, exchange.run()).await.unwrap_or_else(silent);
-            if let Ok(Answered::Whole { billing, rest, .. }) = result {
-                (permit.meter.billing, permit.meter.rest) = (billing, rest);
+            let outgoing = exchange.outgoing();
+            let result = timeout(patience, exchange.run(outgoing)).await.unwrap_or_else(silent);
+            if let Ok(Answered::Whole(reply, rest)) = &result {
+                (permit.meter.billing, permit.meter.rest) = (reply.billing, *rest);
             }
             permit.finish(result.err().as_ref(), now());
         });

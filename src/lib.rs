@@ -37,8 +37,8 @@ mod wire;
 
 pub use actix::Addr;
 pub use actors::{
-    Cached, Complete, CompleteStream, GetCostReport, GetStatus, Reply, ReplyStream, Router, Shutdown, SseStream,
-    StreamEvent,
+    Cached, Complete, CompleteStream, CountTokens, Embed, Embeddings, GetCostReport, GetStatus, Reply, ReplyStream,
+    Router, Shutdown, SseStream, StoredResponse, StreamEvent, TokenCount,
 };
 #[doc(inline)]
 pub use config::{Config, ConfigError, ProviderConfig};
@@ -47,3 +47,7 @@ pub use types::{
     Attempt, BreakerState, Cost, CostReport, CostRow, Error, ErrorKind, FinishReason, Health, ModelStatus, Priority,
     ProviderStatus, Purpose, Race, Status, ToolCall, Totals, Usage, Usd, Verdict,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct ReadmeSamples;

@@ -15,13 +15,16 @@ impl Cacheable {
     /// A request's key, if there is a cache and the request may use it.
     pub fn of(call: &Call) -> Option<Self> {
         let (cache, request, options) = (call.running.shared.cache.clone()?, &call.request, &call.options);
-        if options.skips_cache || request.can_act || request.names_stored_state() {
+        if options.skips_cache || request.can_act || request.stored.is_some() {
             return None;
         }
         // An answer must not come from a provider that the request ruled out, nor from under other beta flags.
         let providers = options.providers.iter().flatten().map(String::as_bytes);
-        let flags = options.headers.get_all("openai-beta").map(|value| value.as_bytes());
-        let parts = [&*options.credential, b"chat", request.object.bytes()]
+        let flags = ["openai-beta", "anthropic-version", "anthropic-beta"]
+            .into_iter()
+            .flat_map(|name| options.headers.get_all(name))
+            .map(|value| value.as_bytes());
+        let parts = [&*options.credential, request.api.path().as_bytes(), request.object.bytes()]
             .into_iter()
             .chain(providers)
             .chain([&b""[..]])

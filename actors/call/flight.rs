@@ -15,7 +15,7 @@ use crate::{
         provider::{Admit, Handle, Progress, Waiter},
     },
     policy::{Ask, Place, Refusal},
-    types::{Attempt, Failure, Purpose, Race, Usd, Verdict, spoken},
+    types::{Api, Attempt, Failure, Purpose, Race, Usd, Verdict, spoken},
     upstream::{Answered, Flow},
 };
 
@@ -79,8 +79,10 @@ impl Flight {
         if let Some(Poll::Ready(result)) = self.exchange.as_mut().map(|exchange| exchange.poll_unpin(cx)) {
             self.exchange = None;
             match &result {
-                Ok(Answered::Whole { billing, rest, body }) => {
-                    self.permit.meter = Meter { billing: *billing, rest: *rest, output_tokens: body.len() as u64 / 4 };
+                Ok(Answered::Whole(reply, rest)) => {
+                    let output_tokens =
+                        if self.permit.api() == Api::Embeddings { 0 } else { reply.body.len() as u64 / 4 };
+                    self.permit.meter = Meter { billing: reply.billing, rest: *rest, output_tokens };
                 }
                 Ok(Answered::Stream(flow)) => self.permit.meter.rest = flow.rest,
                 Err(_) => {}

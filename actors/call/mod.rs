@@ -5,6 +5,7 @@
 
 mod caching;
 mod flight;
+mod holder;
 mod relay;
 mod search;
 
@@ -16,7 +17,7 @@ use tokio::sync::Notify;
 
 use self::{caching::Cacheable, flight::Flight};
 use super::{
-    Deferred, Reply, ReplyStream, Router,
+    Deferred, Reply, ReplyStream, Router, Shared,
     complete::Options,
     now,
     reply::Receipt,
@@ -29,7 +30,7 @@ use crate::{
     store::{Copy, Held, Lead},
     types::{Attempt, Error},
     upstream::{Answered, Client},
-    wire::Request,
+    wire::{Judged, Request},
 };
 
 /// What the calls of one Router share.
@@ -39,6 +40,7 @@ pub(super) struct Home {
     /// One for each provider, in the table's order.
     pub clients: Vec<Rc<Client>>,
     pub has_stopped: Notify,
+    pub shared: Arc<Shared>,
 }
 
 pub(super) struct Call {
@@ -116,24 +118,26 @@ impl Call {
         }))
     }
 
-    pub async fn answer_whole(&mut self, caller: &mut Caller<Reply>) {
+    pub async fn answer_whole<T: From<Reply>>(&mut self, caller: &mut Caller<T>) {
         let Some(found) = self.begin(caller).await else { return };
-        caller.reply(match found {
-            Found::Cached(copy, receipt) => Ok(Reply::new(copy.body.clone(), receipt)),
-            Found::Live(mut flight, Answered::Whole { body, .. }) => {
+        let reply = match found {
+            Found::Cached(copy, receipt) => Ok(Reply::new(self.request.api, copy.body.clone(), receipt)),
+            Found::Live(mut flight, Answered::Whole(Judged { body, stored_id, .. }, _)) => {
                 let attempt = flight.finish(None, now());
+                self.pin(stored_id, &attempt);
                 if let Some(lead) = self.lead.take() {
                     lead.keep(&body, attempt.clone(), now());
                 }
-                Ok(Reply::new(body, self.receipt(attempt)))
+                Ok(Reply::new(self.request.api, body, self.receipt(attempt)))
             }
             Found::Live(_, Answered::Stream(_)) => Err(Error::internal()),
-        });
+        };
+        caller.reply(reply.map(T::from));
     }
 
     pub async fn answer_streaming(&mut self, caller: &mut Caller<ReplyStream>) {
         match self.begin(caller).await {
-            Some(Found::Cached(copy, receipt)) => caller.reply(Ok(relay::replay(&copy, receipt))),
+            Some(Found::Cached(copy, receipt)) => caller.reply(Ok(relay::replay(self.request.api, &copy, receipt))),
             Some(Found::Live(flight, Answered::Stream(flow))) => Box::pin(self.relay(flight, flow, caller)).await,
             Some(Found::Live(..)) => caller.reply(Err(Error::internal())),
             None => {}
@@ -159,11 +163,18 @@ impl Call {
             None => tokio::select! {
                 biased;
                 _ = caller.gone().then(|()| OptionFuture::from(deserted)) => return None,
-                result = self.search() => result,
+                result = self.go_to_holder_and_search() => result,
                 () = has_stopped => Err(Error::shutting_down()),
             },
         };
         result.or_else(|error| self.stand_in_for(error)).map_err(|error| caller.reply(Err(error))).ok()
+    }
+
+    async fn go_to_holder_and_search(&mut self) -> Result<Found, Error> {
+        if let Some(stored) = self.request.stored.clone() {
+            Box::pin(self.keep_to_holder(&stored)).await?;
+        }
+        self.search().await
     }
 
     fn config(&self) -> &Config {

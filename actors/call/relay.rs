@@ -17,7 +17,7 @@ use crate::{
     actors::{ReplyStream, now, reply::Receipt, reply_stream::Piece},
     config::OnCut,
     store::{Copy, Held, Lead, unix_time},
-    types::{Error, ErrorKind, Failure, Usage, spoken},
+    types::{Api, Error, ErrorKind, Failure, Usage, spoken},
     upstream::{Answered, Flow},
     wire::{Continuation, Request},
 };
@@ -29,12 +29,12 @@ const AFTER_FINISH: Duration = Duration::from_secs(5);
 /// A longer stream is neither cached nor continued.
 const LONGEST_TRANSCRIPT: usize = 16 << 20;
 
-pub(super) fn replay(copy: &Copy, receipt: Receipt) -> ReplyStream {
+pub(super) fn replay(api: Api, copy: &Copy, receipt: Receipt) -> ReplyStream {
     let (sender, receiver) = mpsc::channel(2);
     for piece in [Piece::Events(copy.body.clone()), Piece::End(Box::new(Ok(receipt.clone())))] {
         let _ = sender.try_send(piece);
     }
-    ReplyStream::new(receipt, receiver)
+    ReplyStream::new(api, receipt, receiver)
 }
 
 /// What is done about a cut.
@@ -75,7 +75,8 @@ impl Call {
         flight.read_meter(&flow);
         let so_far = flight.permit.attempt(None, now());
         let receipt = Receipt::new(&so_far, [&self.attempts[..], std::slice::from_ref(&so_far)].concat(), None);
-        caller.reply(Ok(ReplyStream::new(receipt, receiver)));
+        self.pin(flow.reader.stored_id.clone(), &so_far);
+        caller.reply(Ok(ReplyStream::new(self.request.api, receipt, receiver)));
 
         let (home, mut outlet) = (self.home.clone(), self.outlet(sender));
         let result = tokio::select! {
@@ -164,7 +165,10 @@ impl Call {
                 advanced = flow.advance() => advanced.err(),
                 () = poll_fn(|cx| flight.poll_stall(cx, now)), if !is_complete => return Halt::Stalled,
                 () = &mut silence => match is_complete {
-                    true => return Halt::Whole,
+                    true => {
+                        flow.end();
+                        None
+                    }
                     false => Some(Failure::timeout(format!("nothing came within `idle` ({})", spoken(idle)))),
                 },
             };
@@ -266,6 +270,7 @@ impl Call {
         let has_resumed = !flight.permit.flows(self::now());
         if !has_resumed {
             let provider = flight.permit.provider.endpoint().name.clone();
+            self.pin(flow.reader.stored_id.clone(), &flight.permit.attempt(None, now));
             let seam = if continuation.is_some() { Piece::Continued(provider) } else { Piece::Restart(provider) };
             outlet.earlier = if continuation.is_some() { used } else { Usage::default() };
             outlet.continuation = continuation;

@@ -122,6 +122,7 @@ impl Call {
     fn ask(&self, index: usize, waits_until: Option<Instant>) -> Asking {
         let (seat, target, is_race) = (&self.plan.seats()[index], self.target(index), !self.flights.is_empty());
         let ask = Ask {
+            api: target.provider.endpoint().api_for(self.request.api).unwrap_or_default(),
             model: target.model.as_ref().unwrap_or(&self.request.model).clone(),
             place: Place::new(self.options.priority, is_race, self.running.serial),
             need: seat.need,
@@ -202,10 +203,17 @@ impl Call {
         };
         let watch = if request.can_act { Watch::Off } else { Watch::From(now + WATCH_AFTER) };
         let (client, model) = (self.home.clients[target.slot].clone(), permit.model().clone());
-        let exchange =
-            Exchange { client, request, model, headers: self.options.headers.clone(), held: shared.buffers.share() };
+        let exchange = Exchange {
+            client,
+            request,
+            model,
+            headers: self.options.headers_for(self.request.api, endpoint),
+            held: shared.buffers.share(),
+        };
+        let mut outgoing = exchange.outgoing();
+        permit.left_out = outgoing.as_mut().map(|outgoing| std::mem::take(&mut outgoing.left_out)).unwrap_or_default();
         permit.send(now);
-        self.flights.push(Flight::new(seat, permit, watch, now).awaiting(exchange.run(), limit, now));
+        self.flights.push(Flight::new(seat, permit, watch, now).awaiting(exchange.run(outgoing), limit, now));
         if self.flights.len() > 1 {
             self.flights.iter_mut().for_each(|flight| flight.was_raced = true);
         }
@@ -280,7 +288,7 @@ impl Call {
         if failure.verdict == Verdict::CallersFault && self.flights.is_empty() {
             return Err(self.rejected(failure));
         }
-        if failure.verdict != Verdict::Fault && failure.body.is_some() {
+        if failure.verdict != Verdict::Fault && failure.body.is_some() && failure.status.is_some() {
             search.rejection = Some(failure.clone());
         }
         search.last_failure = Some((flight.seat, failure));

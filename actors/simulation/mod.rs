@@ -81,7 +81,7 @@ impl World {
     fn run_seeded(seed: u64, providers: &[&str], rest: &str, test: impl AsyncFnOnce(&Self, &[Fake; 3])) {
         let table = |(name, lines): (&str, &&str)| {
             let models = if lines.contains("models") { "" } else { "models = { chat = 'm' }" };
-            format!("[[provider]]\nname = '{name}'\nbase_url = 'http://{name}/v1'\n{models}\n{lines}\n")
+            format!("[[provider]]\nname = '{name}'\nbase_url = 'http://{name}/v1'\nproxy = false\n{models}\n{lines}\n")
         };
         let tables: String = NAMES.into_iter().zip(providers).map(table).collect();
         let config = Config::from_toml(&format!("{tables}{rest}\n[prices.m]\ninput = 2.0\noutput = 8.0")).unwrap();

@@ -15,7 +15,7 @@ const ROUNDS: usize = 7;
 
 fn conversation(bytes: usize) -> Bytes {
     let line = "Größe matters: \"quote\" it,\tthen\nexplain why 2 < 3 in plain words. ";
-    let turn = |n: usize| json!({"role": ["user", "assistant"][n % 2], "content": line.repeat(12)});
+    let turn = |n: usize| json!({"role": (["user", "assistant"][n % 2]), "content": line.repeat(12)});
     json!({"messages": (0..bytes.div_ceil(1000)).map(turn).collect::<Vec<_>>(), "model": "chat"}).to_string().into()
 }
 

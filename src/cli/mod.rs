@@ -1,5 +1,6 @@
 //! The `understudy` command. Results go to stdout, and everything else to stderr.
 
+mod check;
 mod demo;
 mod report;
 mod serve;
@@ -29,6 +30,8 @@ struct Arguments {
 enum Command {
     /// Run the HTTP gateway until SIGTERM or Ctrl-C
     Serve(SettingsFile),
+    /// Try every provider and model with a few tiny real calls, which cost a few tokens each
+    Check(SettingsFile),
     /// Watch failover at work against fake providers; needs no key and no network
     Demo,
     /// Show what the ledger has recorded, by day, provider and model
@@ -60,6 +63,7 @@ enum Failure {
 pub fn run() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Serve(settings) => block_on(serve::run(&settings)),
+        Command::Check(settings) => block_on(check::run(&settings)),
         Command::Demo => block_on(demo::run()),
         Command::Report { settings, json } => report::run(&settings, json),
     };

@@ -10,7 +10,7 @@ use crate::{Config, ConfigError};
 #[derive(clap::Args)]
 pub(super) struct SettingsFile {
     /// The settings file. Variables that are not set come from a `.env` beside it or in the current folder
-    #[arg(long = "config", short, value_name = "FILE", default_value = "understudy.toml")]
+    #[arg(long = "config", short = 'c', value_name = "FILE", default_value = "understudy.toml")]
     pub path: PathBuf,
 }
 

@@ -1,7 +1,11 @@
 //! Settings, from TOML or built in code. `docs/settings.md` lists every one with its default.
 
+mod endpoint;
 mod error;
+mod key;
+mod presets;
 mod provider;
+mod proxy;
 mod sections;
 mod settings;
 mod units;
@@ -13,19 +17,25 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub(crate) use endpoint::Endpoint;
 pub use error::ConfigError;
 use error::Source;
+pub(crate) use key::Key;
+pub(crate) use presets::{Feature, Preset, Reasoning, ToolIds};
 pub use provider::{Limits, OnLimit, ProviderConfig, ProviderTimeouts};
+pub(crate) use proxy::Proxy;
 use secrecy::SecretString;
 pub use sections::{
     Balance, Breaker, Budget, Cache, HealthChecks, Hedge, HedgeAfter, OnCut, Price, Queue, Retry, Routing, Server,
     Stream, Timeouts,
 };
 use serde::Deserialize;
-pub(crate) use settings::{Endpoint, Settings};
+pub(crate) use settings::Settings;
 #[cfg(feature = "gateway")]
 pub(crate) use units::parse_duration;
 pub(crate) use url::BaseUrl;
+
+pub use crate::types::Protocol;
 
 /// Every setting. Only the providers are required; the defaults are meant for production.
 ///

@@ -1,22 +1,27 @@
 //! One `[[provider]]` table.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
-use secrecy::SecretString;
 use serde::Deserialize;
 
-use super::{sections::section, units::duration};
+use super::{Key, Protocol, sections::section, units::duration};
 
 /// One account at one API.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ProviderConfig {
-    /// Its name in replies, status and logs.
+    /// Its name in replies, status and logs; by default its preset's.
     pub name: String,
-    /// The URL that `/chat/completions` is added to.
+    /// A vendor, which fills in the URL, the key's variable, the protocol and the dialect. A known URL implies it.
+    pub preset: Option<String>,
+    /// The URL that `/chat/completions` or `/messages` is added to.
     pub base_url: String,
+    /// The API that it speaks; by default its preset's, or else OpenAI's.
+    pub protocol: Option<Protocol>,
     /// The variable that holds its key. Leave it out for a server without keys.
     pub api_key_env: Option<String>,
+    /// A file that holds its key. It is read again every second, so the key can rotate.
+    pub api_key_file: Option<PathBuf>,
     /// For each route, the provider's own name for the model. When empty, any name passes unchanged.
     pub models: BTreeMap<String, String>,
     /// Lower goes first; by default its place in the list, from 1.
@@ -27,6 +32,14 @@ pub struct ProviderConfig {
     pub tries: u32,
     /// Extra headers for every call. Keys do not belong here.
     pub headers: BTreeMap<String, String>,
+    /// Top-level fields to put in every request to it, embeddings aside.
+    pub set: BTreeMap<String, serde_json::Value>,
+    /// Top-level fields to take out of every request to it.
+    pub drop: Vec<String>,
+    /// For an embedding model of its own, the name under which other providers serve the very same model.
+    pub same_as: BTreeMap<String, String>,
+    /// Whether `HTTPS_PROXY` and `HTTP_PROXY` apply; by default they do, unless its preset is a local server's.
+    pub proxy: Option<bool>,
     /// A PEM file of certificates to trust beside the system's.
     pub ca_file: Option<PathBuf>,
     /// Timeouts that differ from `[timeouts]`.
@@ -46,20 +59,27 @@ pub struct ProviderConfig {
     /// Dollars for each day in UTC.
     pub daily_budget_usd: Option<f64>,
     #[serde(skip)]
-    pub(super) api_key: Option<SecretString>,
+    pub(super) api_key: Option<Key>,
 }
 
 impl Default for ProviderConfig {
     fn default() -> Self {
         Self {
             name: String::new(),
+            preset: None,
             base_url: String::new(),
+            protocol: None,
+            api_key_file: None,
             api_key_env: None,
             models: BTreeMap::new(),
             priority: None,
             weight: 1,
             tries: 1,
             headers: BTreeMap::new(),
+            set: BTreeMap::new(),
+            drop: Vec::new(),
+            same_as: BTreeMap::new(),
+            proxy: None,
             ca_file: None,
             timeouts: ProviderTimeouts::default(),
             detect_stalls: None,
@@ -80,6 +100,11 @@ impl ProviderConfig {
         Self { name: name.into(), base_url: base_url.into(), ..Self::default() }
     }
 
+    /// A known vendor, such as `"anthropic"`, under that name and with its usual URL and key variable.
+    pub fn preset(preset: impl Into<String>) -> Self {
+        Self { preset: Some(preset.into()), ..Self::default() }
+    }
+
     /// Serves `route` with the model that this provider calls `model`.
     pub fn model(mut self, route: impl Into<String>, model: impl Into<String>) -> Self {
         self.models.insert(route.into(), model.into());
@@ -93,7 +118,13 @@ impl ProviderConfig {
 
     /// Uses this key.
     pub fn api_key(self, key: impl Into<String>) -> Self {
-        Self { api_key: Some(key.into().into()), ..self }
+        Self { api_key: Some(Key::Fixed(key.into().into())), ..self }
+    }
+
+    /// Asks `current` for the key before every call, so that a short-lived token can rotate. It runs on the thread
+    /// that makes the calls, so it should only read a value that something else keeps fresh.
+    pub fn api_key_with(self, current: impl Fn() -> String + Send + Sync + 'static) -> Self {
+        Self { api_key: Some(Key::Callback(Arc::new(current))), ..self }
     }
 
     /// Changes any other setting without leaving the expression.

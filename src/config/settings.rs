@@ -1,16 +1,14 @@
 //! Settings once they are checked, with variables read and defaults filled in.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use awc::http::header::{HeaderName, HeaderValue};
-use rustls::pki_types::{CertificateDer, pem::PemObject};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
-    BaseUrl, Config, ConfigError, HedgeAfter, Limits, OnLimit, ProviderConfig, Timeouts,
-    error::{KEYS_STAY_OUT, looks_like_a_key, names_a_secret, suggestion},
+    Config, ConfigError, Endpoint, HedgeAfter, Limits, Timeouts,
+    error::{KEYS_STAY_OUT, looks_like_a_key},
+    key,
 };
-use crate::types::Usd;
 
 /// Longer times would overflow the clock's arithmetic, and nobody means them.
 const LONGEST: Duration = Duration::from_hours(24 * 366);
@@ -19,26 +17,6 @@ const LONGEST: Duration = Duration::from_hours(24 * 366);
 pub(crate) struct Settings {
     pub config: Config,
     pub endpoints: Vec<Arc<Endpoint>>,
-}
-
-/// One provider, ready to be called.
-#[derive(Debug)]
-pub(crate) struct Endpoint {
-    pub name: Arc<str>,
-    pub url: BaseUrl,
-    pub key: Option<SecretString>,
-    pub headers: Vec<(HeaderName, HeaderValue)>,
-    pub extra_roots: Vec<CertificateDer<'static>>,
-    pub models: BTreeMap<Arc<str>, Arc<str>>,
-    pub priority: u32,
-    pub weight: u32,
-    pub tries: u32,
-    pub timeouts: Timeouts,
-    pub detect_stalls: bool,
-    pub limits: Limits,
-    pub model_limits: BTreeMap<String, Limits>,
-    pub on_limit: OnLimit,
-    pub daily_budget: Option<Usd>,
 }
 
 impl Settings {
@@ -62,7 +40,8 @@ impl Config {
     pub(crate) fn key_from(&self, setting: &str, variable: &str) -> Result<SecretString, ConfigError> {
         let (variable, short) = (variable.trim(), setting.rsplit('.').next().unwrap_or(setting));
         if let Some(key) = self.variable(variable) {
-            return clean_key(&key).map_err(|why| ConfigError::new(setting, format!("the key in `{variable}` {why}")));
+            return key::clean(key.expose_secret())
+                .map_err(|why| ConfigError::new(setting, format!("the key in `{variable}` {why}")));
         }
         let is_name =
             |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') && !looks_like_a_key(name);
@@ -71,30 +50,22 @@ impl Config {
                 ConfigError::new(setting, format!("`{short}` takes a bare name")).fix(format!("write \"{name}\""))
             }
             None if is_name(variable) => ConfigError::new(setting, format!("the variable `{variable}` is not set"))
-                .fix(format!("export {variable}, or remove `{short}` if no key is needed")),
+                .fix(format!("export {variable}, or name another variable in `{short}`")),
             _ => ConfigError::new(setting, format!("`{short}` holds what looks like a key, not a variable's name"))
                 .fix(KEYS_STAY_OUT),
         })
     }
 }
 
-fn clean_key(key: &SecretString) -> Result<SecretString, &'static str> {
-    match key.expose_secret().trim() {
-        "" => Err("is empty"),
-        key if key.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(key.into()),
-        _ => Err("has a space, a line break or another character that no key has"),
-    }
-}
-
-fn require(holds: bool, setting: &str, rule: &str) -> Result<(), ConfigError> {
+pub(super) fn require(holds: bool, setting: &str, rule: &str) -> Result<(), ConfigError> {
     if holds { Ok(()) } else { Err(ConfigError::new(setting, format!("`{setting}` must be {rule}"))) }
 }
 
-fn positive(setting: &str, count: impl Into<Option<u64>>) -> Result<(), ConfigError> {
+pub(super) fn positive(setting: &str, count: impl Into<Option<u64>>) -> Result<(), ConfigError> {
     require(count.into() != Some(0), setting, "at least 1")
 }
 
-fn amount(setting: &str, number: impl Into<Option<f64>>) -> Result<(), ConfigError> {
+pub(super) fn amount(setting: &str, number: impl Into<Option<f64>>) -> Result<(), ConfigError> {
     require(number.into().is_none_or(|number| (0.0..=1e12).contains(&number)), setting, "a number, 0 or more")
 }
 
@@ -106,7 +77,7 @@ fn span_or_zero(setting: &str, time: Duration) -> Result<(), ConfigError> {
     require(time <= LONGEST, setting, "at most a year")
 }
 
-fn check_timeouts(timeouts: &Timeouts) -> Result<(), ConfigError> {
+pub(super) fn check_timeouts(timeouts: &Timeouts) -> Result<(), ConfigError> {
     span("timeouts.connect", timeouts.connect)?;
     span("timeouts.request", timeouts.request)?;
     span("timeouts.first_token", timeouts.first_token)?;
@@ -114,7 +85,7 @@ fn check_timeouts(timeouts: &Timeouts) -> Result<(), ConfigError> {
     span("timeouts.deadline", timeouts.deadline)
 }
 
-fn check_limits(limits: &Limits) -> Result<(), ConfigError> {
+pub(super) fn check_limits(limits: &Limits) -> Result<(), ConfigError> {
     positive("rpm", limits.rpm)?;
     positive("tpm", limits.tpm)?;
     positive("max_concurrent", limits.max_concurrent)
@@ -174,113 +145,4 @@ fn endpoints(config: &Config) -> Result<Vec<Arc<Endpoint>>, ConfigError> {
         endpoints.push(Arc::new(endpoint));
     }
     Ok(endpoints)
-}
-
-impl Endpoint {
-    fn new(provider: &ProviderConfig, index: usize, config: &Config) -> Result<Self, ConfigError> {
-        // Names travel in headers, labels and comma-separated lists.
-        let name = provider.name.trim();
-        let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || " -_./:@".contains(c));
-        require(plain && (1..=64).contains(&name.len()), "name", "1 to 64 ASCII letters, digits, spaces or `-_./:@`")?;
-        positive("weight", u64::from(provider.weight))?;
-        positive("tries", u64::from(provider.tries))?;
-        amount("daily_budget_usd", provider.daily_budget_usd)?;
-
-        let (own, shared) = (&provider.timeouts, &config.timeouts);
-        let timeouts = Timeouts {
-            connect: own.connect.unwrap_or(shared.connect),
-            request: own.request.unwrap_or(shared.request),
-            first_token: own.first_token.unwrap_or(shared.first_token),
-            idle: own.idle.unwrap_or(shared.idle),
-            deadline: shared.deadline,
-        };
-        check_timeouts(&timeouts)?;
-        let limits = Limits { rpm: provider.rpm, tpm: provider.tpm, max_concurrent: provider.max_concurrent };
-        check_limits(&limits)?;
-        let models = models(provider)?;
-
-        Ok(Self {
-            name: name.into(),
-            url: BaseUrl::parse(&provider.base_url)?,
-            key: key(provider, config)?,
-            headers: provider.headers.iter().map(header).collect::<Result<_, _>>()?,
-            extra_roots: extra_roots(provider, config)?,
-            priority: provider.priority.unwrap_or(index as u32 + 1),
-            weight: provider.weight,
-            tries: provider.tries,
-            timeouts,
-            detect_stalls: provider.detect_stalls.unwrap_or(true),
-            limits,
-            model_limits: model_limits(provider, &models)?,
-            models,
-            on_limit: provider.on_limit,
-            daily_budget: provider.daily_budget_usd.map(Usd::from_dollars),
-        })
-    }
-}
-
-fn key(provider: &ProviderConfig, config: &Config) -> Result<Option<SecretString>, ConfigError> {
-    match (&provider.api_key, &provider.api_key_env) {
-        (Some(key), _) => clean_key(key)
-            .map(Some)
-            .map_err(|why| ConfigError::new("", format!("the key of provider `{}` {why}", provider.name))),
-        (None, Some(variable)) => config.key_from("api_key_env", variable).map(Some),
-        (None, None) => Ok(None),
-    }
-}
-
-fn models(provider: &ProviderConfig) -> Result<BTreeMap<Arc<str>, Arc<str>>, ConfigError> {
-    let mut models = BTreeMap::new();
-    for (route, model) in provider.models.iter().map(|(route, model)| (route.trim(), model.trim())) {
-        require(!route.is_empty() && !model.is_empty(), "models", "free of empty names")?;
-        require(models.insert(route.into(), model.into()).is_none(), "models", "free of repeated routes")?;
-    }
-    Ok(models)
-}
-
-fn model_limits(
-    provider: &ProviderConfig,
-    models: &BTreeMap<Arc<str>, Arc<str>>,
-) -> Result<BTreeMap<String, Limits>, ConfigError> {
-    let known: Vec<&str> = models.values().map(|model| &**model).collect();
-    let checked = provider.limits.iter().map(|(model, limits)| {
-        let table = format!("limits.{model}");
-        if !known.is_empty() && !known.contains(&model.trim()) {
-            let unknown =
-                ConfigError::new(table, format!("`limits` names `{model}`, which is not a model of this provider"));
-            return Err(unknown.fix(suggestion(model, known.clone())));
-        }
-        check_limits(limits).map_err(|error| error.under(&table))?;
-        Ok((model.trim().into(), limits.clone()))
-    });
-    checked.collect()
-}
-
-fn header((name, value): (&String, &String)) -> Result<(HeaderName, HeaderValue), ConfigError> {
-    let mistake = |why: &str| ConfigError::new(format!("headers.{name}"), format!("the header `{name}` {why}"));
-    let parsed: HeaderName = name.trim().parse().map_err(|_| mistake("has a character that no header name has"))?;
-    if matches!(parsed.as_str(), "authorization" | "x-api-key" | "api-key" | "x-goog-api-key")
-        || (names_a_secret(parsed.as_str()) && value.trim().starts_with("sk-"))
-    {
-        return Err(mistake("would put a key in the settings").fix(KEYS_STAY_OUT));
-    }
-    if matches!(parsed.as_str(), "content-length" | "transfer-encoding" | "connection" | "expect" | "upgrade") {
-        return Err(mistake("belongs to the HTTP client").fix("remove it"));
-    }
-    let mut value: HeaderValue = value.trim().parse().map_err(|_| mistake("has a control character in its value"))?;
-    value.set_sensitive(true);
-    Ok((parsed, value))
-}
-
-fn extra_roots(provider: &ProviderConfig, config: &Config) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
-    let Some(path) = provider.ca_file.as_deref().map(|path| config.beside_file(path)) else { return Ok(Vec::new()) };
-    let mistake = |why: String| ConfigError::new("ca_file", format!("`{}` {why}", path.display()));
-    let roots: Vec<_> = CertificateDer::pem_file_iter(&path)
-        .and_then(Iterator::collect)
-        .map_err(|error| mistake(format!("cannot be read: {error}")))?;
-    let (usable, _) = rustls::RootCertStore::empty().add_parsable_certificates(roots.clone());
-    if usable == 0 {
-        return Err(mistake("holds no certificate".into()).fix("name a PEM file with a `BEGIN CERTIFICATE` block"));
-    }
-    Ok(roots)
 }

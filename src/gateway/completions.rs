@@ -20,18 +20,25 @@ use super::{
     door::credentials,
     respond::{ATTEMPTS, JSON, PROVIDER, Problem},
 };
-use crate::{Cached, Complete, Error, Priority, Router, SseStream, actors::FORWARDED, config::parse_duration};
+use crate::{
+    Cached, Complete, Error, Priority, Router, SseStream, actors::FORWARDED, config::parse_duration, types::Api,
+    wire::sse::KEEP_ALIVE,
+};
 
 /// Proxies in front close a connection that is silent for much longer.
 const KEEP_ALIVE_AFTER: Duration = Duration::from_secs(15);
-const KEEP_ALIVE: Bytes = Bytes::from_static(b": keep-alive\n\n");
 const COST: HeaderName = HeaderName::from_static("x-understudy-cost-usd");
 
-pub(super) async fn answer(router: &Addr<Router>, headers: &HeaderMap, body: Bytes) -> Result<HttpResponse, Problem> {
-    let (message, is_stream) = Complete::read(body)?;
+pub(super) async fn answer(
+    router: &Addr<Router>,
+    api: Api,
+    headers: &HeaderMap,
+    body: Bytes,
+) -> Result<HttpResponse, Problem> {
+    let (message, is_stream) = Complete::read(api, body)?;
     let message = with_options(message, headers)?;
-    if is_stream {
-        return Box::pin(stream(router, message)).await;
+    if is_stream && api != Api::Embeddings {
+        return Box::pin(stream(router, api, message)).await;
     }
     let reply = router.send(message).await??;
     let mut response = labelled(reply.provider(), reply.attempts().len(), reply.cached());
@@ -39,6 +46,16 @@ pub(super) async fn answer(router: &Addr<Router>, headers: &HeaderMap, body: Byt
         response.insert_header((COST, cost.as_dollars().to_string()));
     }
     Ok(response.insert_header(JSON).body(reply.bytes().clone()))
+}
+
+pub(super) async fn count_tokens(
+    router: &Addr<Router>,
+    headers: &HeaderMap,
+    body: Bytes,
+) -> Result<HttpResponse, Problem> {
+    let count = router.send(with_options(Complete::from_messages_json(body), headers)?.count_tokens()).await??;
+    let estimated = ("x-understudy-estimated", count.is_estimate.to_string());
+    Ok(HttpResponse::Ok().insert_header(estimated).json(serde_json::json!({"input_tokens": count.input_tokens})))
 }
 
 fn with_options(mut message: Complete, headers: &HeaderMap) -> Result<Complete, Error> {
@@ -83,13 +100,13 @@ fn labelled(provider: &str, attempts: usize, cached: Option<Cached>) -> HttpResp
     response
 }
 
-async fn stream(router: &Addr<Router>, message: Complete) -> Result<HttpResponse, Problem> {
+async fn stream(router: &Addr<Router>, api: Api, message: Complete) -> Result<HttpResponse, Problem> {
     let mut asked = Box::pin(router.send(message.stream()).map(|delivered| delivered?));
     let Ok(begun) = timeout(KEEP_ALIVE_AFTER, &mut asked).await else {
         // The status can no longer wait for the outcome, so an error will have to be an event.
-        let rest = asked.map(|begun| match begun {
+        let rest = asked.map(move |begun| match begun {
             Ok(stream) => stream.into_sse().left_stream(),
-            Err(error) => stream::once(now_ready(SseStream::error_event(&error))).right_stream(),
+            Err(error) => stream::once(now_ready(SseStream::error_event(api, &error))).right_stream(),
         });
         return Ok(events(HttpResponse::Ok(), stream::once(now_ready(KEEP_ALIVE)).chain(rest.flatten_stream())));
     };

@@ -13,7 +13,8 @@ use bytes::Bytes;
 
 use crate::{
     Error, ErrorKind,
-    wire::{self, chat},
+    types::Api,
+    wire::{self, codec},
 };
 
 pub(super) const JSON: (HeaderName, HeaderValue) = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -48,7 +49,7 @@ impl Problem {
         Self::Refused { status, code, message: message.into() }
     }
 
-    pub fn into_response(self) -> HttpResponse {
+    pub fn into_response(self, api: Api) -> HttpResponse {
         match self {
             Self::Refused { status, code, message } => {
                 let mut response = with_status(status);
@@ -56,9 +57,9 @@ impl Problem {
                     response.insert_header((header::WWW_AUTHENTICATE, "Bearer"));
                 }
                 // Its body may be unread, and reading on would be work for nothing.
-                response.force_close().body(wire::json(&chat::error(&message, code, status)))
+                response.force_close().body(wire::json(&codec::error(api, &message, code, status)))
             }
-            Self::Failed(error) => failed(&error),
+            Self::Failed(error) => failed(api, &error),
         }
     }
 }
@@ -69,7 +70,7 @@ fn with_status(status: u16) -> HttpResponseBuilder {
     response
 }
 
-fn failed(error: &Error) -> HttpResponse {
+fn failed(api: Api, error: &Error) -> HttpResponse {
     let (status, kind) = (error.http_status(), error.kind());
     let mut response = with_status(status);
     // We have retried all that is worth it, and an SDK's retries would multiply ours. Another replica may do better.
@@ -87,11 +88,11 @@ fn failed(error: &Error) -> HttpResponse {
     if kind == ErrorKind::ShuttingDown {
         response.force_close();
     }
-    response.body(error.provider_body().cloned().unwrap_or_else(|| explanation(error)))
+    response.body(error.provider_body().cloned().unwrap_or_else(|| explanation(api, error)))
 }
 
-fn explanation(error: &Error) -> Bytes {
-    let mut body = chat::error(&error.to_string(), error.kind().as_str(), error.http_status());
+fn explanation(api: Api, error: &Error) -> Bytes {
+    let mut body = codec::error(api, &error.to_string(), error.kind().as_str(), error.http_status());
     body["error"]["attempts"] = serde_json::json!(error.attempts());
     wire::json(&body)
 }

@@ -4,10 +4,17 @@ use std::{rc::Rc, sync::Arc};
 
 use actix::Addr;
 use actix_web::{HttpRequest, HttpResponse, web::Payload};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{body, completions, door::Door, respond::Problem};
-use crate::{GetCostReport, GetStatus, Router, Understudy, types::one_line};
+use super::{
+    body, completions,
+    door::Door,
+    respond::{JSON, Problem},
+};
+use crate::{
+    GetCostReport, GetStatus, Router, StoredResponse, Understudy,
+    types::{Api, one_line},
+};
 
 /// What one worker thread serves with.
 pub(super) struct Worker {
@@ -18,7 +25,9 @@ pub(super) struct Worker {
 }
 
 pub(super) async fn dispatch(worker: Rc<Worker>, request: HttpRequest, payload: Payload) -> HttpResponse {
-    route(&worker, &request, payload).await.unwrap_or_else(Problem::into_response)
+    route(&worker, &request, payload).await.unwrap_or_else(|problem| {
+        problem.into_response(if request.path().starts_with("/v1/messages") { Api::Messages } else { Api::Chat })
+    })
 }
 
 async fn route(worker: &Worker, request: &HttpRequest, payload: Payload) -> Result<HttpResponse, Problem> {
@@ -28,26 +37,61 @@ async fn route(worker: &Worker, request: &HttpRequest, payload: Payload) -> Resu
         "/healthz" | "/readyz" => return Ok(HttpResponse::Ok().body("ok\n")),
         _ => worker.door.check(request.headers())?,
     }
-    let wrong_method = |right| Err(Problem::new(405, "method_not_allowed", format!("`{path}` takes {right}")));
-    match (request.method().as_str(), path) {
-        ("POST", "/v1/chat/completions") => {
-            let body = body::read(request, payload, worker.max_body, &shared.buffers).await?;
-            completions::answer(&worker.router, request.headers(), body).await
+    let allow = |methods: &[&str]| match methods.contains(&request.method().as_str()) {
+        true => Ok(()),
+        false => {
+            Err(Problem::new(405, "method_not_allowed", format!("`{}` takes {}", one_line(path), methods.join(" or "))))
         }
-        ("GET" | "HEAD", "/v1/models") => {
-            let routes = worker.router.send(GetStatus).await?.routes;
-            let models =
-                routes.iter().map(|id| json!({"id": id, "object": "model", "created": 0, "owned_by": "understudy"}));
-            Ok(HttpResponse::Ok().json(json!({"object": "list", "data": models.collect::<Vec<_>>()})))
+    };
+    let (router, below_v1) = (&worker.router, path.strip_prefix("/v1").unwrap_or_default());
+    let api =
+        [Api::Chat, Api::Messages, Api::Embeddings, Api::Responses].into_iter().find(|api| api.path() == below_v1);
+    if api.is_some() || below_v1 == "/messages/count_tokens" {
+        allow(&["POST"])?;
+        let body = body::read(request, payload, worker.max_body, &shared.buffers).await?;
+        return match api {
+            Some(api) => completions::answer(router, api, request.headers(), body).await,
+            None => Box::pin(completions::count_tokens(router, request.headers(), body)).await,
+        };
+    }
+    match path.split('/').skip(1).collect::<Vec<_>>()[..] {
+        ["v1", "responses", id] => allow(&["GET", "DELETE"]).map(|()| stored(router, request, id, ""))?.await,
+        ["v1", "responses", id, "cancel"] => allow(&["POST"]).map(|()| stored(router, request, id, "/cancel"))?.await,
+        ["v1", "responses", id, "input_items"] => {
+            allow(&["GET"]).map(|()| stored(router, request, id, "/input_items"))?.await
         }
-        ("GET" | "HEAD", "/status") => Ok(HttpResponse::Ok().json(worker.router.send(GetStatus).await?)),
-        ("GET" | "HEAD", "/report") => Ok(HttpResponse::Ok().json(worker.router.send(GetCostReport).await?)),
-        (_, "/v1/chat/completions") => wrong_method("POST"),
-        (_, "/v1/models" | "/status" | "/report") => wrong_method("GET"),
+        ["v1", "models"] | ["status" | "report"] => {
+            allow(&["GET", "HEAD"])?;
+            Ok(match path {
+                "/report" => HttpResponse::Ok().json(router.send(GetCostReport).await?),
+                "/status" => HttpResponse::Ok().json(router.send(GetStatus).await?),
+                _ => HttpResponse::Ok().json(models(&router.send(GetStatus).await?.routes)),
+            })
+        }
         _ => {
-            let message =
-                format!("there is nothing at `{}`; an OpenAI client's base URL ends in `/v1`", one_line(path));
-            Err(Problem::new(404, "not_found", message))
+            let hint = "an OpenAI client's base URL ends in `/v1`, and an Anthropic client's does not";
+            Err(Problem::new(404, "not_found", format!("there is nothing at `{}`; {hint}", one_line(path))))
         }
     }
+}
+
+async fn stored(router: &Addr<Router>, request: &HttpRequest, id: &str, action: &str) -> Result<HttpResponse, Problem> {
+    let suffix = match request.query_string() {
+        "" => action.into(),
+        query if query.contains("stream=true") => {
+            return Err(Problem::new(400, "invalid_request", "a stored response cannot be streamed"));
+        }
+        query => format!("{action}?{query}"),
+    };
+    let body = router.send(StoredResponse::new(id, request.method().clone(), suffix)).await??;
+    Ok(HttpResponse::Ok().insert_header(JSON).body(body))
+}
+
+/// One list that both OpenAI's and Anthropic's clients can read.
+fn models(routes: &[Arc<str>]) -> Value {
+    let model = |id| {
+        json!({"id": id, "object": "model", "created": 0, "owned_by": "understudy",
+            "type": "model", "display_name": id, "created_at": "1970-01-01T00:00:00Z"})
+    };
+    json!({"object": "list", "data": routes.iter().map(model).collect::<Vec<_>>(), "has_more": false})
 }

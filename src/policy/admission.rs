@@ -9,7 +9,7 @@ use super::{
     breaker::{Outage, Pass},
     stall::Pulse,
 };
-use crate::types::{Failure, Priority, Usage, Usd, spoken};
+use crate::types::{Api, Failure, Priority, Usage, Usd, spoken};
 
 /// A request's place in every queue. It keeps it when it moves from one queue to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,6 +41,8 @@ pub(crate) enum Need {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Ask {
+    /// The provider's endpoint that it would call.
+    pub api: Api,
     pub model: Arc<str>,
     pub place: Place,
     pub need: Need,
@@ -57,6 +59,7 @@ pub(crate) struct Ask {
 /// Leave to make one call, with its share of the limits reserved.
 #[derive(Clone, Debug)]
 pub(crate) struct Ticket {
+    pub api: Api,
     pub model: Arc<str>,
     pub reserved: Usage,
     pub issued: Instant,

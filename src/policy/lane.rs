@@ -10,7 +10,7 @@ use super::{
     races::Races,
     stall::{Pulse, Stall},
 };
-use crate::types::Usage;
+use crate::types::{Api, Usage};
 
 /// The guess at an answer's length until the model has given some.
 const FIRST_GUESS: u64 = 500;
@@ -27,6 +27,8 @@ pub(super) struct Lane<W, R> {
     pub last_asked: Option<Instant>,
     /// When to probe it, because a ping or an earlier probe failed.
     pub doubt_at: Option<Instant>,
+    /// The endpoints that it has been asked on, the one in doubt first.
+    apis: Vec<Api>,
     usual_output: u64,
 }
 
@@ -42,12 +44,31 @@ impl<W, R> Lane<W, R> {
             is_listed,
             last_asked: None,
             doubt_at: None,
+            apis: Vec::new(),
             usual_output: FIRST_GUESS,
         }
     }
 
     pub fn reservation(&self, ask: &Ask) -> Usage {
         Usage::new(ask.input_tokens, ask.output_cap.unwrap_or(self.usual_output))
+    }
+
+    pub fn note_ask(&mut self, ask: &Ask, now: Instant) {
+        self.last_asked = Some(now);
+        if !self.apis.contains(&ask.api) {
+            self.apis.push(ask.api);
+        }
+    }
+
+    pub fn doubt(&mut self, api: Api) {
+        self.apis.sort_by_key(|known| *known != api);
+    }
+
+    /// Probes take turns, so that one request on the wrong endpoint cannot keep a model out for good.
+    pub fn api_to_probe(&mut self) -> Api {
+        let api = self.apis.first().copied().unwrap_or_default();
+        self.apis.sort_by_key(|known| *known == api);
+        api
     }
 
     pub fn note_output(&mut self, tokens: u64) {

@@ -151,6 +151,11 @@ impl Plan {
         self.waited += self.waiting_since.take().map_or(Duration::ZERO, |since| now - since);
     }
 
+    /// Rules out every candidate but this one, before anything has been asked.
+    pub fn keep_only(&mut self, seat: usize) {
+        self.seats = vec![self.seats.swap_remove(seat)];
+    }
+
     pub fn give_up_on(&mut self, seat: usize) {
         self.seats[seat].state = State::GivenUp;
     }

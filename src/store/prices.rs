@@ -104,8 +104,8 @@ impl Prices {
             return tariff.clone();
         }
         let listed = || {
-            Listing::find(&self.endpoint, model)
-                .and_then(|listing| Some(Tariff::Listed(listing.rates()?, listing.into())))
+            let listing = (!self.endpoint.preset.is_local).then(|| Listing::find(&self.endpoint, model))??;
+            Some(Tariff::Listed(listing.rates()?, listing.into()))
         };
         let tariff = self.settings.config.prices.get(&**model).map(fixed).or_else(listed).unwrap_or(Tariff::Unknown);
         if self.quotes.len() >= MOST_QUOTES {

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::Received;
 use crate::{
-    types::{FinishReason, ToolCall, Usage},
-    wire::{self, Answer, Delta, Object, chat},
+    types::{Api, FinishReason, ToolCall, Usage},
+    wire::{self, Answer, Delta, Encoder, Object, codec},
 };
 
 /// What a [`FakeProvider`](super::FakeProvider) does with one request.
@@ -162,11 +162,12 @@ impl Behaviour {
         let usage = self.usage.unwrap_or(Usage::new(request.body.len() as u64 / 4, content.len() as u64));
         let start = Delta::Start { id: "fake-1".into(), model: asked.get("model").unwrap_or_default() };
         let deltas = [start].into_iter().chain(content).chain([Delta::Finish(finish), Delta::Usage(usage)]);
-        if asked.get("stream") != Some(true) {
-            return self.plain(200, chat::reply(&deltas.collect::<Answer>(), 1));
-        }
+        let api = if request.path.ends_with(Api::Messages.path()) { Api::Messages } else { Api::Chat };
         let shows_usage = asked.get::<Value>("stream_options").is_some_and(|options| options["include_usage"] == true);
-        let mut encoder = chat::Encoder::new(1, shows_usage);
+        let Some(mut encoder) = Encoder::new(api, 1, shows_usage).ok().filter(|_| asked.get("stream") == Some(true))
+        else {
+            return self.plain(200, codec::reply(api, &deltas.collect::<Answer>(), 1).unwrap_or_default());
+        };
         let mut events: Vec<Vec<u8>> = Vec::new();
         for delta in deltas {
             encoder.encode(delta, events.push_mut(Vec::new()));

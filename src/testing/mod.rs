@@ -34,7 +34,7 @@ use tokio::{net::TcpSocket, sync::oneshot};
 use crate::{ProviderConfig, store::lock};
 
 /// A provider that does as it is told. It has a thread of its own, so it works under any runtime, and stops when
-/// dropped. Until told otherwise it answers "Hello from NAME".
+/// dropped. Until told otherwise it answers "Hello from NAME", in Chat Completions or in Messages as the path asks.
 #[derive(Debug)]
 pub struct FakeProvider {
     name: String,
@@ -75,7 +75,7 @@ impl FakeProvider {
 
     /// Settings for it under its name, without a key and taking any model name.
     pub fn config(&self) -> ProviderConfig {
-        ProviderConfig::new(&self.name, self.url())
+        ProviderConfig::new(&self.name, self.url()).with(|provider| provider.proxy = Some(false))
     }
 
     /// Treats everything this way from now on: requests, probes and pings.

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use super::Behaviour;
-use crate::{store::lock, wire::chat};
+use crate::{store::lock, wire::codec::PROBE_TEXT};
 
 const REMEMBERED: usize = 10_000;
 
@@ -46,14 +46,14 @@ impl Received {
         serde_json::from_slice(&self.body).unwrap_or_default()
     }
 
-    /// Whether it asks for the list of models.
+    /// Whether it is a ping, which asks for the list of models.
     pub fn is_ping(&self) -> bool {
         self.method == "GET" && self.path.contains("/models")
     }
 
     /// Whether it is one of Understudy's own probes.
     pub fn is_probe(&self) -> bool {
-        self.body.len() < 1024 && memchr::memmem::find(&self.body, chat::PROBE_TEXT.as_bytes()).is_some()
+        self.body.len() < 1024 && memchr::memmem::find(&self.body, PROBE_TEXT.as_bytes()).is_some()
     }
 
     /// Whether it is neither a ping nor a probe.

@@ -109,6 +109,8 @@ pub struct Attempt {
     pub usage: Usage,
     /// What it cost.
     pub cost: Cost,
+    /// Hints in the request that this provider does not take, such as `seed`.
+    pub left_out: Vec<String>,
 }
 
 impl fmt::Display for Attempt {

@@ -1,6 +1,7 @@
 //! The vocabulary that every layer shares.
 
 mod answer;
+mod api;
 mod attempt;
 mod error;
 mod failure;
@@ -10,6 +11,8 @@ mod status;
 mod text;
 
 pub use answer::{FinishReason, ToolCall, Usage};
+pub(crate) use api::Api;
+pub use api::Protocol;
 pub use attempt::{Attempt, Priority, Purpose, Race, Verdict};
 pub use error::{Error, ErrorKind};
 pub(crate) use failure::{Delivery, Failure, Scope};

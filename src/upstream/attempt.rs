@@ -7,20 +7,13 @@ use std::{
 };
 
 use actix_http::header::HeaderMap;
-use awc::http::Method;
-use bytes::Bytes;
 
-use super::{Client, Flow, body::Body, client::Response};
+use super::{Client, Destination, Flow, body::Body, client::Response};
 use crate::{
     store::{Held, unix_time},
     types::{Delivery, Failure},
-    wire::{self, Billing, Request, StreamReader, chat},
+    wire::{self, Judged, Outgoing, Request, StreamReader, translate},
 };
-
-const LARGEST_REPLY: usize = 256 << 20;
-const LARGEST_ERROR: usize = 1 << 20;
-/// A provider that has said no gets this long to say why.
-const ERROR_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What an attempt needs.
 pub(crate) struct Exchange {
@@ -28,56 +21,66 @@ pub(crate) struct Exchange {
     pub request: Rc<Request>,
     /// The provider's own name for the model.
     pub model: Arc<str>,
-    /// The caller's headers that may go upstream.
+    /// The caller's headers that this provider may have.
     pub headers: HeaderMap,
     /// Counts the reply's bytes while they are read.
     pub held: Held,
 }
 
+/// The beginning of an answer, in the caller's API.
 pub(crate) enum Answered {
-    Whole { body: Bytes, billing: Option<Billing>, rest: Option<Duration> },
+    /// With the rest that its rate-limit headers call for.
+    Whole(Judged, Option<Duration>),
     Stream(Box<Flow>),
 }
 
 impl Exchange {
-    pub async fn run(mut self) -> Result<Answered, Failure> {
-        let remote = self.client.remote.clone();
+    /// The request as this provider gets it, unless it cannot serve it.
+    pub fn outgoing(&self) -> Result<Outgoing, Failure> {
+        let remote = &self.client.remote;
+        Outgoing::new(&self.request, &remote.endpoint, &self.model, !remote.refuses_stream_options.load(Relaxed))
+    }
+
+    pub async fn run(mut self, outgoing: Result<Outgoing, Failure>) -> Result<Answered, Failure> {
+        let mut outgoing = outgoing?;
         loop {
-            let outgoing = self.request.outgoing(&self.model, !remote.refuses_stream_options.load(Relaxed));
-            let may_resend = !self.request.can_act;
-            let response = self
-                .client
-                .send(Method::POST, "/chat/completions", &self.headers, &outgoing.pieces, may_resend)
-                .await?;
-            match self.receive(response, outgoing.hides_usage).await {
+            let (to, may_resend) = (Destination::Api(outgoing.api), !self.request.can_act);
+            let response = self.client.send(&to, &self.headers, &outgoing.pieces, may_resend).await?;
+            match self.receive(response, &outgoing).await {
                 // What we added for our own books must not cost the request.
-                Err(failure) if outgoing.hides_usage && objects_to_stream_options(&failure) => {
-                    remote.refuses_stream_options.store(true, Relaxed);
+                Err(failure) if outgoing.asks_for_usage && objects_to_stream_options(&failure) => {
+                    self.client.remote.refuses_stream_options.store(true, Relaxed);
+                    outgoing = self.outgoing()?;
                 }
+                Err(failure) if outgoing.api != self.request.api => return Err(in_callers_api(failure, &self.request)),
                 result => return result,
             }
         }
     }
 
-    async fn receive(&mut self, mut response: Response, hides_usage: bool) -> Result<Answered, Failure> {
-        let head = response.head();
-        let (is_ok, rest) = (head.is_ok(), wire::quota_rest(&head));
+    async fn receive(&mut self, mut response: Response, outgoing: &Outgoing) -> Result<Answered, Failure> {
+        let (head, theirs, ours) = (response.head(), outgoing.api, self.request.api);
+        let rest = wire::quota_rest(&head);
         let is_json = || head.header("content-type").is_some_and(|kind| kind.starts_with("application/json"));
-        let reader = || StreamReader::new(self.request.choices, hides_usage);
-        if is_ok && self.request.is_stream && !is_json() {
-            return Flow::new(self.client.clone(), response.body, reader(), rest).until_content().await;
+        let unreadable = |_| Failure::fault("the reply cannot be put in the caller's terms");
+        if !(head.is_ok() && self.request.is_stream && !is_json()) {
+            let body = response.whole(&mut self.held).await?;
+            let mut reply = wire::judge_reply(theirs, &response.head(), body, &response.redactor)?;
+            if !self.request.is_stream {
+                if theirs != ours {
+                    reply.body =
+                        translate::reply(&reply.body, theirs, ours, unix_time().as_secs()).map_err(unreadable)?;
+                }
+                return Ok(Answered::Whole(reply, rest));
+            }
+            response.body =
+                Body::of(translate::as_stream(&reply.body, theirs, unix_time().as_secs()).map_err(unreadable)?);
         }
-        let body = if is_ok {
-            response.body.whole(LARGEST_REPLY, &mut self.held).await?
-        } else {
-            let reading = tokio::time::timeout(ERROR_TIMEOUT, response.body.whole(LARGEST_ERROR, &mut self.held));
-            Box::pin(reading).await.ok().and_then(Result::ok).unwrap_or_default()
-        };
-        let (body, billing) = wire::judge_reply(&response.head(), body, &self.client.redactor)?;
-        if self.request.is_stream {
-            return Flow::new(self.client.clone(), Body::of(as_stream(&body)?), reader(), rest).until_content().await;
-        }
-        Ok(Answered::Whole { body, billing, rest })
+        let translator =
+            || translate::Translator::new(theirs, ours, unix_time().as_secs(), self.request.asks_for_usage());
+        let translator = (theirs != ours).then(translator).transpose().map_err(unreadable)?;
+        let reader = StreamReader::new(theirs, self.request.choices, outgoing.hides_usage);
+        Flow::new(response.redactor, response.body, reader, translator, rest).until_content().await
     }
 }
 
@@ -86,12 +89,10 @@ fn objects_to_stream_options(failure: &Failure) -> bool {
     failure.delivery == Delivery::Rejected && failure.said.as_ref().is_some_and(names_it)
 }
 
-/// The stream that a provider owed us when it sent a plain reply.
-fn as_stream(reply: &[u8]) -> Result<Bytes, Failure> {
-    let (mut deltas, mut events) = (Vec::new(), Vec::new());
-    chat::Decoder::default().decode(reply, &mut deltas).map_err(|_| Failure::fault("the reply is unreadable"))?;
-    let mut encoder = chat::Encoder::new(unix_time().as_secs(), true);
-    deltas.into_iter().for_each(|delta| encoder.encode(delta, &mut events));
-    encoder.end(&mut events);
-    Ok(events.into())
+fn in_callers_api(failure: Failure, request: &Request) -> Failure {
+    let (message, status) = (failure.said.as_deref().unwrap_or(&failure.what), failure.status.unwrap_or(400));
+    Failure {
+        body: Some(wire::json(&wire::codec::error(request.api, message, failure.verdict.as_str(), status))),
+        ..failure
+    }
 }

@@ -3,6 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     io,
+    rc::Rc,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -15,7 +16,8 @@ use awc::{
     http::{Method, Uri, header},
 };
 use bytes::Bytes;
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
+use tokio::time::timeout;
 
 use super::{
     Remote,
@@ -23,45 +25,72 @@ use super::{
     socket::Stale,
 };
 use crate::{
-    types::{Delivery, Failure, Scope, Verdict, one_line},
-    wire::{Head, Redactor},
+    config::{Endpoint, Key},
+    store::Held,
+    types::{Api, Delivery, Failure, Protocol, Scope, Verdict, one_line},
+    wire::{Head, Redactor, judge_refusal},
 };
 
 /// Below the minute after which most load balancers close an idle connection.
 const IDLE_LIFE: Duration = Duration::from_secs(50);
 /// New connections follow a provider's changes of address.
 const WHOLE_LIFE: Duration = Duration::from_secs(120);
-const PING_TIMEOUT: Duration = Duration::from_secs(15);
+const ERRAND_TIMEOUT: Duration = Duration::from_secs(15);
+/// The version in which requests are translated, and the default for callers who name none.
+const ANTHROPIC_VERSION: &str = "2023-06-01";
+const LARGEST_REPLY: usize = 256 << 20;
+const LARGEST_ERROR: usize = 1 << 20;
+/// A provider that has said no gets this long to say why.
+const ERROR_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Client {
     pub(super) remote: Arc<Remote>,
-    pub(super) redactor: Redactor,
     pool: RefCell<Option<Pool>>,
     was_used: Cell<bool>,
 }
 
-/// An awc client, and the requests that have been prepared on it.
+/// An awc client, and what has been prepared on it for the current key.
 struct Pool {
     client: awc::Client,
-    prepared: Vec<(&'static str, FrozenClientRequest)>,
+    key: Option<SecretString>,
+    redactor: Rc<Redactor>,
+    prepared: Vec<(Api, FrozenClientRequest)>,
+}
+
+/// Where a request goes.
+#[derive(Clone)]
+pub(crate) enum Destination {
+    Api(Api),
+    /// Any other path below the base URL.
+    Path(Method, String),
 }
 
 pub(super) struct Response {
     /// awc names its response differently when another crate turns on its compression.
     head: <<SendClientRequest as Future>::Output as IntoIterator>::Item,
     pub body: Body,
+    /// Knows the key that the request was sent with.
+    pub redactor: Rc<Redactor>,
 }
 
 impl Response {
     pub fn head(&self) -> Head<'_> {
         Head { status: self.head.status().as_u16(), headers: self.head.headers(), now: SystemTime::now() }
     }
+
+    /// The whole body. An error's status says enough without it.
+    pub async fn whole(&mut self, held: &mut Held) -> Result<Bytes, Failure> {
+        if self.head.status().is_success() {
+            return self.body.whole(LARGEST_REPLY, held).await;
+        }
+        let reading = Box::pin(timeout(ERROR_TIMEOUT, self.body.whole(LARGEST_ERROR, held)));
+        Ok(reading.await.ok().and_then(Result::ok).unwrap_or_default())
+    }
 }
 
 impl Client {
     pub fn new(remote: Arc<Remote>) -> Self {
-        let redactor = remote.endpoint.key.as_ref().map(|key| Redactor::new(key.expose_secret())).unwrap_or_default();
-        Self { remote, redactor, pool: RefCell::new(None), was_used: Cell::new(false) }
+        Self { remote, pool: RefCell::new(None), was_used: Cell::new(false) }
     }
 
     /// Closes the idle connections if nothing was sent since the last sweep. awc never does.
@@ -71,35 +100,46 @@ impl Client {
         }
     }
 
-    /// Asks for the list of models, which is free. An error has the status, if one came.
-    pub async fn ping(&self) -> Result<(), Option<u16>> {
-        let no_headers = HeaderMap::new();
-        let sent = tokio::time::timeout(PING_TIMEOUT, self.send(Method::GET, "/models", &no_headers, &[], true)).await;
-        match sent {
-            Ok(Ok(response)) if response.head().is_ok() => Ok(()),
-            Ok(Ok(response)) => Err(Some(response.head().status)),
-            _ => Err(None),
-        }
+    /// A call that runs no model, such as a ping or a look-up. It is free, quick and safe to repeat.
+    pub async fn errand(
+        &self,
+        to: Destination,
+        headers: &HeaderMap,
+        body: &[Bytes],
+        mut held: Held,
+    ) -> Result<Bytes, Failure> {
+        let running = async {
+            let mut response = self.send(&to, headers, body, true).await?;
+            let body = response.whole(&mut held).await?;
+            let head = response.head();
+            if head.is_ok() {
+                Ok(response.redactor.answer(body))
+            } else {
+                Err(judge_refusal(&head, body, &response.redactor))
+            }
+        };
+        timeout(ERRAND_TIMEOUT, running).await.unwrap_or_else(|_| Err(Failure::timeout("it did not answer in time")))
     }
 
     /// Sends a request and waits for the head of its response, for as long as that takes.
     pub(super) async fn send(
         &self,
-        method: Method,
-        path: &'static str,
+        to: &Destination,
         headers: &HeaderMap,
         body: &[Bytes],
         mut may_resend: bool,
     ) -> Result<Response, Failure> {
         loop {
-            let request = self.prepared(&method, path)?;
-            let sending = match (body.is_empty(), headers.is_empty()) {
-                (true, _) => request.extra_headers(headers.clone()).send(),
-                (false, true) => request.send_body(Upload::new(body)),
-                (false, false) => request.extra_headers(headers.clone()).send_body(Upload::new(body)),
+            let (request, redactor) = self.prepared(to)?;
+            let sending = match (request.get_method() == Method::POST, headers.is_empty()) {
+                (false, _) => request.extra_headers(headers.clone()).send(),
+                (true, true) => request.send_body(Upload::new(body)),
+                (true, false) => request.extra_headers(headers.clone()).send_body(Upload::new(body)),
             };
             match sending.await {
-                Ok(mut head) => return Ok(Response { body: Body::new(head.take_payload(), head.headers()), head }),
+                Ok(mut head) => {
+                    return Ok(Response { body: Body::new(head.take_payload(), head.headers()), head, redactor });
+                }
                 // Its neighbours in the pool are as old, so the second try gets a new connection.
                 Err(error) if is_stale(&error) && std::mem::take(&mut may_resend) => drop(self.pool.take()),
                 Err(error) => return Err(failure(&error)),
@@ -107,29 +147,65 @@ impl Client {
         }
     }
 
-    fn prepared(&self, method: &Method, path: &'static str) -> Result<FrozenClientRequest, Failure> {
+    fn prepared(&self, to: &Destination) -> Result<(FrozenClientRequest, Rc<Redactor>), Failure> {
+        let (endpoint, mut pool) = (&self.remote.endpoint, self.pool.borrow_mut());
+        let pool = pool.get_or_insert_with(|| Pool {
+            client: connect(self.remote.clone()),
+            key: None,
+            redactor: Rc::default(),
+            prepared: Vec::new(),
+        });
         self.was_used.set(true);
-        let mut pool = self.pool.borrow_mut();
-        let pool = pool.get_or_insert_with(|| Pool { client: connect(self.remote.clone()), prepared: Vec::new() });
-        if let Some((_, request)) = pool.prepared.iter().find(|(known, _)| *known == path) {
-            return Ok(request.clone());
+        if let Some(source) =
+            endpoint.key.as_ref().filter(|source| pool.key.is_none() || !matches!(source, Key::Fixed(_)))
+        {
+            let unusable = |why| {
+                Failure::new(Verdict::Unusable, Delivery::Unsent, format!("the key {why}")).within(Scope::Account)
+            };
+            let key = source.current().map_err(unusable)?;
+            if pool.key.as_ref().is_none_or(|old| old.expose_secret() != key.expose_secret()) {
+                (pool.redactor, pool.key, pool.prepared) =
+                    (Redactor::new(key.expose_secret()).into(), Some(key), Vec::new());
+            }
         }
-        let endpoint = &self.remote.endpoint;
-        let query = endpoint.url.query.as_ref().map(|query| format!("?{query}")).unwrap_or_default();
-        let mut request = (pool.client)
-            .request(method.clone(), format!("http://{}{}{path}{query}", endpoint.url.authority, endpoint.url.path))
-            .no_decompress()
-            .insert_header((header::HOST, &*endpoint.url.authority))
-            .insert_header((header::USER_AGENT, concat!("understudy/", env!("CARGO_PKG_VERSION"))))
-            .insert_header((header::CONTENT_TYPE, "application/json"))
-            .insert_header((header::ACCEPT_ENCODING, "identity"));
-        if let Some(key) = &endpoint.key {
-            request = request.bearer_auth(key.expose_secret());
+        let request = match to {
+            Destination::Path(method, path) => pool.request(endpoint, method.clone(), path)?,
+            Destination::Api(api) => match pool.prepared.iter().find(|(known, _)| known == api) {
+                Some((_, request)) => request.clone(),
+                None => pool
+                    .request(endpoint, Method::POST, api.path())
+                    .inspect(|request| pool.prepared.push((*api, request.clone())))?,
+            },
+        };
+        Ok((request, pool.redactor.clone()))
+    }
+}
+
+impl Pool {
+    fn request(&self, endpoint: &Endpoint, method: Method, path: &str) -> Result<FrozenClientRequest, Failure> {
+        let url = &endpoint.url;
+        let query = url.query.as_ref().map(|query| format!("{}{query}", if path.contains('?') { '&' } else { '?' }));
+        let mut request = (self
+            .client
+            .request(method, format!("http://{}{}{path}{}", url.authority, url.path, query.unwrap_or_default())))
+        .no_decompress()
+        .insert_header((header::HOST, &*url.authority))
+        .insert_header((header::USER_AGENT, concat!("understudy/", env!("CARGO_PKG_VERSION"))))
+        .insert_header((header::CONTENT_TYPE, "application/json"))
+        .insert_header((header::ACCEPT_ENCODING, "identity"));
+        let mut key_header = endpoint.preset.key_header;
+        if endpoint.protocol == Protocol::Anthropic {
+            (request, key_header) =
+                (request.insert_header(("anthropic-version", ANTHROPIC_VERSION)), Some("x-api-key"));
         }
+        request = match (self.key.as_ref().map(ExposeSecret::expose_secret), key_header) {
+            // A JSON Web Token, such as Entra's, is a bearer token everywhere.
+            (Some(key), Some(name)) if !key.starts_with("eyJ") => request.insert_header((name, key)),
+            (Some(key), _) => request.bearer_auth(key),
+            (None, _) => request,
+        };
         let request = endpoint.headers.iter().cloned().fold(request, awc::ClientRequest::insert_header).freeze();
-        let request = request.map_err(|error| unsent(&error.to_string(), Scope::Account))?;
-        pool.prepared.push((path, request.clone()));
-        Ok(request)
+        request.map_err(|error| unsent(&error.to_string(), Scope::Account))
     }
 }
 

@@ -10,8 +10,10 @@ use std::{
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
+use secrecy::ExposeSecret;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpStream, lookup_host},
     sync::Mutex,
     time::{Instant, sleep},
@@ -19,9 +21,10 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 
 use super::socket::{Io, Socket};
-use crate::config::{ConfigError, Endpoint};
+use crate::config::{BaseUrl, ConfigError, Endpoint, Proxy};
 
 const LOOKUP_LIFE: Duration = Duration::from_secs(30);
+const LARGEST_PROXY_REPLY: usize = 16 << 10;
 /// How long one address has before the next is tried beside it, so that a dead IPv6 route costs little.
 const HEAD_START: Duration = Duration::from_millis(250);
 /// Keeps NAT mappings alive under a model that thinks for minutes, and finds dead peers.
@@ -82,7 +85,12 @@ impl Remote {
         if let Some(io) = in_memory::dial(&url.host) {
             return io.map(Socket::new);
         }
-        let tcp = first_to_connect(self.look_up(&url.host, url.port).await?).await?;
+        let proxy = self.endpoint.proxy.as_ref();
+        let (host, port) = proxy.map_or((&url.host, url.port), |proxy| (&proxy.host, proxy.port));
+        let mut tcp = first_to_connect(self.look_up(host, port).await?).await?;
+        if let Some(proxy) = proxy {
+            tunnel(&mut tcp, proxy, url).await?;
+        }
         tcp.set_nodelay(true)?;
         SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
         let io: Box<dyn Io> = match &self.tls {
@@ -104,6 +112,30 @@ impl Remote {
         let addresses = found.or_else(|error| known.take().map(|(_, old)| old).ok_or(error))?;
         *known = Some((Instant::now(), addresses.clone()));
         Ok(addresses)
+    }
+}
+
+/// Has a proxy join us to the provider. Its reply is read a byte at a time, so that nothing after it is taken.
+async fn tunnel(tcp: &mut TcpStream, proxy: &Proxy, url: &BaseUrl) -> io::Result<()> {
+    let target = if url.host.contains(':') {
+        format!("[{}]:{}", url.host, url.port)
+    } else {
+        format!("{}:{}", url.host, url.port)
+    };
+    let credentials =
+        proxy.credentials.as_ref().map(|value| format!("proxy-authorization: {}\r\n", value.expose_secret()));
+    tcp.write_all(
+        format!("CONNECT {target} HTTP/1.1\r\nhost: {target}\r\n{}\r\n", credentials.unwrap_or_default()).as_bytes(),
+    )
+    .await?;
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") && head.len() < LARGEST_PROXY_REPLY {
+        head.push(tcp.read_u8().await?);
+    }
+    match String::from_utf8_lossy(&head).split_whitespace().nth(1).and_then(|status| status.parse::<u16>().ok()) {
+        Some(200..300) => Ok(()),
+        Some(status) => Err(io::Error::other(format!("the proxy answered {status}"))),
+        None => Err(io::Error::other("the proxy's answer was not HTTP")),
     }
 }
 

@@ -8,14 +8,19 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Answered, Client, body::Body};
-use crate::{types::Failure, wire::StreamReader};
+use super::{Answered, body::Body};
+use crate::{
+    types::Failure,
+    wire::{Redactor, StreamReader, translate::Translator},
+};
 
 /// A connection is only reused once its body has been read to the end.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Flow {
-    client: Rc<Client>,
+    redactor: Rc<Redactor>,
+    /// Set if the caller speaks another API.
+    translator: Option<Box<Translator>>,
     body: Body,
     has_ended: bool,
     pub reader: StreamReader,
@@ -26,13 +31,27 @@ pub(crate) struct Flow {
 }
 
 impl Flow {
-    pub(super) fn new(client: Rc<Client>, body: Body, reader: StreamReader, rest: Option<Duration>) -> Box<Self> {
-        Box::new(Self { client, body, has_ended: false, reader, ready: VecDeque::new(), rest })
+    pub(super) fn new(
+        redactor: Rc<Redactor>,
+        body: Body,
+        reader: StreamReader,
+        translator: Option<Translator>,
+        rest: Option<Duration>,
+    ) -> Box<Self> {
+        Box::new(Self {
+            redactor,
+            translator: translator.map(Box::new),
+            body,
+            has_ended: false,
+            reader,
+            ready: VecDeque::new(),
+            rest,
+        })
     }
 
     /// The answer is whole and nothing more will come.
     pub fn is_over(&self) -> bool {
-        self.has_ended || self.reader.is_over()
+        self.has_ended
     }
 
     /// Reads on until there is new content or a clean finish.
@@ -46,17 +65,39 @@ impl Flow {
 
     /// Reads one chunk into `ready`. Cancelling loses nothing.
     pub async fn advance(&mut self) -> Result<(), Failure> {
-        let redactor = &self.client.redactor;
-        let end = match self.body.next().await {
-            Ok(Some(chunk)) => return self.reader.read(chunk, &mut self.ready, redactor, SystemTime::now),
+        let broke = match self.body.next().await {
+            Ok(Some(chunk)) => return self.read(chunk),
             // Some servers leave out the blank line after their last event.
-            Ok(None) if self.reader.has_unfinished_event() => {
-                self.reader.read("\n\n".into(), &mut self.ready, redactor, SystemTime::now).err()
-            }
+            Ok(None) if self.reader.has_unfinished_event() => self.read("\n\n".into()).err(),
             other => other.err(),
         };
-        self.has_ended = self.reader.is_complete();
-        if self.has_ended { Ok(()) } else { Err(end.unwrap_or(Failure::fault("the stream ended without a finish"))) }
+        if !self.reader.is_complete() {
+            return Err(broke.unwrap_or(Failure::fault("the stream ended without a finish")));
+        }
+        self.end();
+        Ok(())
+    }
+
+    fn read(&mut self, chunk: Bytes) -> Result<(), Failure> {
+        let known = self.ready.len();
+        let result = self.reader.read(chunk, &mut self.ready, &self.redactor, SystemTime::now);
+        if let Some(translator) = &mut self.translator {
+            for run in self.ready.split_off(known) {
+                let translated =
+                    translator.translate(&run).map_err(|_| Failure::fault("the stream held an unreadable event"))?;
+                self.ready.push_back(translated);
+            }
+        }
+        if result.is_ok() && self.reader.is_over() {
+            self.end();
+        }
+        result
+    }
+
+    /// Stops waiting for what may follow a complete answer.
+    pub fn end(&mut self) {
+        self.has_ended = true;
+        self.ready.extend(self.translator.take().map(|mut translator| translator.end()));
     }
 
     /// Lets the connection go back to the pool.

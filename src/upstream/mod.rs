@@ -8,7 +8,7 @@ mod flow;
 mod socket;
 
 pub(crate) use attempt::{Answered, Exchange};
-pub(crate) use client::Client;
+pub(crate) use client::{Client, Destination};
 #[cfg(test)]
 pub(crate) use dial::in_memory;
 pub(crate) use dial::{Remote, Trust};

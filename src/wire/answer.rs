@@ -2,7 +2,8 @@
 
 use serde_json::value::RawValue;
 
-use crate::types::{FinishReason, ToolCall, Usage, Usd};
+use super::Billing;
+use crate::types::{FinishReason, ToolCall, Usage};
 
 /// One step of an answer. A plain reply is the same steps, all at once.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,14 +65,6 @@ impl FromIterator<Delta> for Answer {
     }
 }
 
-/// What a provider said a call used.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Billing {
-    pub usage: Usage,
-    /// Its own figure for the cost, which some give.
-    pub cost: Option<Usd>,
-}
-
 /// As much of a reply or a stream event as judging it takes.
 #[derive(Debug, Default)]
 pub(super) struct Glance<'a> {
@@ -87,6 +80,8 @@ pub(super) struct Glance<'a> {
     /// It is there for its usage alone.
     pub is_only_usage: bool,
     pub billing: Option<Billing>,
-    /// If it is one piece of content and nothing else: that piece, and one other value that changes from event to event.
-    pub holes: [Option<&'a RawValue>; 2],
+    /// If it is one piece of content and nothing else: that piece, and other values that change from event to event.
+    pub holes: [Option<&'a RawValue>; 3],
+    /// The id under which the provider keeps this answer.
+    pub stored_id: Option<String>,
 }

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{Answer, Delta, Request, chat, sse};
-use crate::types::Usage;
+use super::{Answer, Decoder, Delta, Request, chat};
+use crate::types::{Api, Usage};
 
 /// A last user turn, because many models refuse a conversation that ends in their own.
 const GO_ON: &str = "Your last message was cut off. Continue it from exactly where it stopped. \
@@ -18,7 +18,7 @@ const TAIL: usize = 2000;
 /// Rewrites the second model's stream as the rest of the first's.
 #[derive(Debug)]
 pub(crate) struct Continuation {
-    decoder: chat::Decoder,
+    decoder: Decoder,
     encoder: chat::Encoder,
     repeat: Option<Repeat>,
     /// What the streams before this one used.
@@ -29,7 +29,8 @@ impl Continuation {
     /// Whether half an answer to `request` could be finished by another model.
     pub fn is_possible(request: &Request) -> bool {
         let format = request.object.get::<Value>("response_format");
-        request.choices == 1
+        request.api == Api::Chat
+            && request.choices == 1
             && !request.can_act
             && request.object.raw("audio").is_none()
             && format.is_none_or(|format| format["type"] == "text")
@@ -37,9 +38,8 @@ impl Continuation {
 
     /// The request for the rest of the stream that the caller has `seen`, unless that is more than plain text.
     pub fn begin(original: &Request, seen: &[u8], earlier: Usage, unix_time: u64) -> Option<(Request, Self)> {
-        let (mut decoder, mut said) = (chat::Decoder::default(), Answer::default());
-        let mut events = sse::events(seen).filter(|event| !event.is_keep_alive());
-        events.try_for_each(|event| decoder.decode(&event.data, &mut said)).ok()?;
+        let mut said = Answer::default();
+        Decoder::new(Api::Chat).decode_run(seen, &mut said).ok()?;
         if !said.tool_calls.is_empty() || !said.refusal.is_empty() || said.finish.is_some() {
             return None;
         }
@@ -55,16 +55,14 @@ impl Continuation {
         }
         let encoder = chat::Encoder::new(unix_time, original.asks_for_usage()).resuming(said.id, said.model);
         let continuation =
-            Self { decoder: chat::Decoder::default(), encoder, repeat: Some(Repeat::of(said.text)), earlier };
+            Self { decoder: Decoder::new(Api::Chat), encoder, repeat: Some(Repeat::of(said.text)), earlier };
         Some((original.with(&edits).ok()?, continuation))
     }
 
     /// What the caller gets for a run of the second stream's events.
     pub fn rewrite(&mut self, run: &[u8]) -> serde_json::Result<Vec<u8>> {
         let (mut deltas, mut out) = (Vec::new(), Vec::new());
-        for event in sse::events(run).filter(|event| !event.is_keep_alive()) {
-            self.decoder.decode(&event.data, &mut deltas)?;
-        }
+        self.decoder.decode_run(run, &mut deltas)?;
         for delta in deltas {
             match (delta, &mut self.repeat) {
                 (Delta::Text(text), Some(repeat)) => {

@@ -4,33 +4,17 @@ use std::{borrow::Cow, fmt, ops::Range};
 
 use bytes::Bytes;
 use serde::{
-    Deserialize, Deserializer, Serialize,
+    Deserialize, Deserializer,
     de::{Error, MapAccess, Visitor},
 };
 use serde_json::value::RawValue;
+
+use super::json_text::{Text, joined, json, parse, span};
 
 const MOST_FIELDS: usize = 256;
 
 /// A field's new value as JSON text, or `None` to remove it.
 pub(crate) type Edit<'a> = (&'a str, Option<Bytes>);
-
-/// JSON text for values that always have one, such as strings and `json!` trees.
-pub(crate) fn json(value: &(impl Serialize + ?Sized)) -> Bytes {
-    serde_json::to_vec(value).unwrap_or_default().into()
-}
-
-/// Reads JSON that may borrow from `bytes`.
-pub(super) fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<T> {
-    // One vectorised check here spares serde_json a slower one for each value.
-    let text = simdutf8::basic::from_utf8(bytes).map_err(|_| serde_json::Error::custom("it is not UTF-8"))?;
-    serde_json::from_str(text)
-}
-
-/// Where `part` lies within `whole`, which it was borrowed from.
-pub(super) fn span(whole: &[u8], part: &[u8]) -> Range<usize> {
-    let start = part.as_ptr().addr() - whole.as_ptr().addr();
-    start..start + part.len()
-}
 
 #[derive(Clone, Debug)]
 enum Name {
@@ -48,7 +32,7 @@ impl Object {
     /// Checks the whole text, without recursion. A repeated field is refused, since readers disagree on which counts.
     pub fn parse(bytes: Bytes) -> serde_json::Result<Self> {
         let bytes = if bytes.starts_with("\u{feff}".as_bytes()) { bytes.slice(3..) } else { bytes };
-        let Fields(found) = parse(&bytes)?;
+        let Found(found) = parse(&bytes)?;
         let fields = found.into_iter().map(|(name, value)| {
             let name = match name {
                 Cow::Borrowed(name) => Name::At(span(&bytes, name.as_bytes())),
@@ -81,15 +65,46 @@ impl Object {
         parse(self.raw(name)?).ok()
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.fields().any(|(field, _)| field == name.as_bytes())
+    }
+
+    /// The same as `raw`, to keep.
+    pub fn value(&self, name: &str) -> Option<Bytes> {
+        self.raw(name).map(|value| self.bytes.slice_ref(value))
+    }
+
+    /// The same as `raw`, as a string.
+    pub fn text(&self, name: &str) -> Option<&str> {
+        simdutf8::basic::from_utf8(self.raw(name)?).ok()
+    }
+
+    /// Each field's name and JSON text as strings, without those that are null.
+    pub fn texts(&self) -> impl Iterator<Item = (&str, &str)> {
+        let text = |bytes| simdutf8::basic::from_utf8(bytes).ok();
+        self.fields().filter_map(move |(name, value)| text(name).zip(text(value).filter(|value| *value != "null")))
+    }
+
+    /// A field that is an object.
+    pub fn child(&self, name: &str) -> Option<Self> {
+        Self::parse(self.value(name)?).ok()
+    }
+
+    /// The items of a field that is an array.
+    pub fn items(&self, name: &str) -> impl Iterator<Item = Bytes> {
+        let items = self.get::<Vec<&RawValue>>(name).unwrap_or_default();
+        items.into_iter().map(|item| self.bytes.slice_ref(item.get().as_bytes()))
+    }
+
+    /// Those of them that are objects.
+    pub fn children(&self, name: &str) -> impl Iterator<Item = Self> {
+        self.items(name).filter_map(|item| Self::parse(item).ok())
+    }
+
     /// The array `name`, which may be absent, with `items` after its own.
     pub fn extended(&self, name: &str, items: &[Bytes]) -> Bytes {
         let own = self.raw(name).and_then(|array| array.strip_prefix(b"[")?.strip_suffix(b"]"));
-        let all: Vec<&[u8]> = own
-            .filter(|own| !own.trim_ascii().is_empty())
-            .into_iter()
-            .chain(items.iter().map(|item| &**item))
-            .collect();
-        [b"[", &*all.join(&b','), b"]"].concat().into()
+        joined(own.filter(|own| !own.trim_ascii().is_empty()).into_iter().chain(items.iter().map(|item| &**item)))
     }
 
     /// The object with `edits` made, in pieces that share its memory. Of two edits to a field the later counts.
@@ -118,7 +133,7 @@ impl Object {
         }
         for edit @ (name, value) in edits {
             let is_last = edit_of(name.as_bytes()).is_some_and(|last| std::ptr::eq(last, edit));
-            if let (Some(value), true) = (value, is_last && self.fields().all(|(field, _)| field != name.as_bytes())) {
+            if let (Some(value), true) = (value, is_last && !self.has(name)) {
                 let comma: &[u8] = if kept == 0 { b"" } else { b"," };
                 pieces.extend([
                     self.bytes.slice(copied..start),
@@ -134,19 +149,15 @@ impl Object {
     }
 }
 
-struct Fields<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
+struct Found<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
 
-/// A string that is only copied if it has escapes.
-#[derive(Deserialize)]
-pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
-
-impl<'de> Deserialize<'de> for Fields<'de> {
+impl<'de> Deserialize<'de> for Found<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Fields(Vec::with_capacity(8)))
+        deserializer.deserialize_map(Found(Vec::with_capacity(8)))
     }
 }
 
-impl<'de> Visitor<'de> for Fields<'de> {
+impl<'de> Visitor<'de> for Found<'de> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -7,10 +7,10 @@ use memchr::memmem::Finder;
 use serde::Deserialize;
 
 use super::{
-    Edit, Object, json,
-    object::{Text, parse},
+    Edit, Object, Stored, json,
+    json_text::{Text, parse},
 };
-use crate::types::{Error, one_line};
+use crate::types::{Api, Error, one_line};
 
 const LONGEST_MODEL_NAME: usize = 256;
 /// What a provider charges for a typical image, whatever its size in bytes.
@@ -22,24 +22,19 @@ static INLINE_DATA: LazyLock<Finder> = LazyLock::new(|| Finder::new(";base64,"))
 
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
+    pub api: Api,
     pub object: Object,
     /// The route that it names.
     pub model: Arc<str>,
     pub is_stream: bool,
     /// It may do more than write an answer, so it must not run twice.
     pub can_act: bool,
+    /// What it names that only one provider holds.
+    pub stored: Option<Box<Stored>>,
     pub choices: u64,
     /// An estimate.
     pub input_tokens: u64,
     pub output_cap: Option<u64>,
-}
-
-/// A request as one provider gets it.
-#[derive(Debug)]
-pub(crate) struct Outgoing {
-    pub pieces: Vec<Bytes>,
-    /// We asked for a stream's usage and the caller did not.
-    pub hides_usage: bool,
 }
 
 #[derive(Deserialize)]
@@ -49,7 +44,7 @@ struct Tool<'a> {
 }
 
 impl Request {
-    pub fn parse(body: Bytes) -> Result<Self, Error> {
+    pub fn parse(api: Api, body: Bytes) -> Result<Self, Error> {
         let object = Object::parse(body).map_err(Self::unreadable)?;
         let Some(Text(model)) = object.get("model") else {
             return Err(Error::invalid("the request needs a `model`, as a string"));
@@ -58,15 +53,22 @@ impl Request {
             return Err(Error::invalid(format!("`model` must be 1 to {LONGEST_MODEL_NAME} bytes of printable text")));
         }
         let is_stream = object.raw("stream").map_or(Ok(false), parse);
-        let is_hosted = |tool: &Tool| tool.kind.as_ref().is_some_and(|kind| !matches!(&*kind.0, "function" | "custom"));
+        let hosts = |tool: &Tool| tool.kind.as_ref().is_some_and(|kind| is_hosted(&kind.0));
         let choices = object.get::<u64>("n").unwrap_or(1).clamp(1, 128);
-        let cap = ["max_completion_tokens", "max_tokens"].iter().find_map(|name| object.get::<u64>(name));
+        let cap = ["max_completion_tokens", "max_tokens", "max_output_tokens"]
+            .iter()
+            .find_map(|name| object.get::<u64>(name));
+        let cap = if api == Api::Embeddings { Some(0) } else { cap };
         Ok(Self {
             model: model.as_ref().into(),
             is_stream: is_stream.map_err(|_| Error::invalid("`stream` must be true or false"))?,
             can_act: object.get("background") == Some(true)
-                || object.raw("web_search_options").is_some()
-                || object.get::<Vec<Tool>>("tools").is_some_and(|tools| tools.iter().any(is_hosted)),
+                || ["web_search_options", "mcp_servers"]
+                    .iter()
+                    .any(|name| object.raw(name).is_some_and(|value| value != b"[]"))
+                || object.get::<Vec<Tool>>("tools").is_some_and(|tools| tools.iter().any(hosts)),
+            api,
+            stored: Stored::named_in(api, &object).map(Box::new),
             choices,
             input_tokens: estimate_tokens(object.bytes()),
             output_cap: cap.map(|cap| cap.min(LARGEST_CAP) * choices),
@@ -80,7 +82,7 @@ impl Request {
 
     /// The same request with some fields changed.
     pub fn with(&self, edits: &[Edit]) -> Result<Self, Error> {
-        Self::parse(self.object.edited(edits).concat().into())
+        Self::parse(self.api, self.object.edited(edits).concat().into())
     }
 
     /// The same request for a stream or for a plain reply.
@@ -94,35 +96,20 @@ impl Request {
 
     /// The facts alone, for when the body cannot be needed again.
     pub fn without_body(&self) -> Self {
-        Self { object: Object::default(), model: self.model.clone(), ..*self }
-    }
-
-    /// Whether it refers to something that one provider stores, such as an uploaded file.
-    pub fn names_stored_state(&self) -> bool {
-        memchr::memmem::find(self.object.bytes(), br#""file_id""#).is_some()
+        Self { object: Object::default(), model: self.model.clone(), stored: None, ..*self }
     }
 
     pub fn asks_for_usage(&self) -> bool {
-        self.stream_options().is_some_and(|options| options.get("include_usage") == Some(true))
+        self.api != Api::Chat
+            || self.object.child("stream_options").is_some_and(|options| options.get("include_usage") == Some(true))
     }
+}
 
-    fn stream_options(&self) -> Option<Object> {
-        Object::parse(self.object.bytes().slice_ref(self.object.raw("stream_options")?)).ok()
-    }
-
-    /// The body for a provider that calls the model `model`, and that may be asked for a stream's usage.
-    pub fn outgoing(&self, model: &str, may_ask_for_usage: bool) -> Outgoing {
-        let hides_usage = self.is_stream && may_ask_for_usage && !self.asks_for_usage();
-        let mut edits = Vec::new();
-        if *self.model != *model {
-            edits.push(("model", Some(json(model))));
-        }
-        if hides_usage {
-            let own = self.stream_options().map(|own| own.edited(&[("include_usage", Some(json(&true)))]).concat());
-            edits.push(("stream_options", Some(own.map_or(r#"{"include_usage":true}"#.into(), Bytes::from))));
-        }
-        Outgoing { pieces: self.object.edited(&edits), hides_usage }
-    }
+/// Whether a tool of this type is run by the provider, and not by the caller.
+fn is_hosted(kind: &str) -> bool {
+    let callers_own = ["bash_", "text_editor_", "computer", "memory_"];
+    !matches!(kind, "function" | "custom" | "local_shell" | "apply_patch")
+        && !callers_own.iter().any(|own| kind.starts_with(own))
 }
 
 /// A token for every four bytes, except that inline data counts as an image.
@@ -140,7 +127,7 @@ mod tests {
     use super::*;
 
     fn request(fields: &str) -> Request {
-        Request::parse(format!(r#"{{"model":"m"{fields}}}"#).into()).unwrap()
+        Request::parse(Api::Chat, format!(r#"{{"model":"m"{fields}}}"#).into()).unwrap()
     }
 
     #[test]
@@ -157,15 +144,5 @@ mod tests {
             r#","background":true"#,
         ];
         assert_eq!(fields.map(|fields| request(fields).can_act), [false, true, true]);
-    }
-
-    #[test]
-    fn usage_is_asked_for_beside_the_callers_own_options() {
-        let outgoing = request(r#","stream":true,"stream_options":{"x":1}"#).outgoing("m", true);
-        assert_eq!(
-            outgoing.pieces.concat(),
-            br#"{"model":"m","stream":true,"stream_options":{"x":1,"include_usage":true}}"#
-        );
-        assert!(!request(r#","stream":true,"stream_options":{"include_usage":true}"#).outgoing("m", true).hides_usage);
     }
 }

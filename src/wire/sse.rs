@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use bytes::{Bytes, BytesMut};
 use memchr::{memchr2, memrchr2};
 
+pub(crate) const KEEP_ALIVE: Bytes = Bytes::from_static(b": keep-alive\n\n");
+
 /// Turns arbitrary chunks into runs of whole events.
 #[derive(Debug, Default)]
 pub(crate) struct Framer {
@@ -92,15 +94,11 @@ pub(crate) fn events(mut run: &[u8]) -> impl Iterator<Item = Event<'_>> {
     })
 }
 
-/// Appends an event, which has no name if `name` is empty.
-pub(crate) fn write(out: &mut Vec<u8>, name: &str, data: &impl serde::Serialize) {
-    if !name.is_empty() {
-        out.extend([b"event: ", name.as_bytes(), b"\n"].concat());
-    }
-    out.extend_from_slice(b"data: ");
-    // Our events are plain data, and writing to a vector cannot fail.
-    let _ = serde_json::to_writer(&mut *out, data);
-    out.extend_from_slice(b"\n\n");
+/// Appends an event, which has no name if `name` is empty. Line ends in `json` can only be white space.
+pub(crate) fn write(out: &mut Vec<u8>, name: &str, json: &str) {
+    let label: &[&str] = if name.is_empty() { &[] } else { &["event: ", name, "\n"] };
+    let data = ["data: "].into_iter().chain(json.split(['\n', '\r'])).chain(["\n\n"]);
+    label.iter().copied().chain(data).for_each(|part| out.extend_from_slice(part.as_bytes()));
 }
 
 #[cfg(test)]

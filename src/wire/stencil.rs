@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::object::span;
+use super::json_text::span;
 
 /// An event that was parsed and found to be plain content, with holes where the next one may differ.
 #[derive(Debug, Default)]

@@ -5,19 +5,20 @@ use std::time::SystemTime;
 use bytes::Bytes;
 
 use super::{
-    Billing, Head, Redactor, chat,
+    Billing, Head, Redactor, codec,
+    json_text::span,
     judge::judge_embedded,
-    object::span,
     sse::{self, Framer},
     stencil::Stencil,
 };
-use crate::types::Failure;
+use crate::types::{Api, Failure};
 
 /// The largest single event, and the most that may come before the first content.
 pub(crate) const LARGEST_EVENT: usize = 32 << 20;
 
 #[derive(Debug, Default)]
 pub(crate) struct StreamReader {
+    api: Api,
     framer: Framer,
     stencil: Stencil,
     hides_usage: bool,
@@ -27,11 +28,13 @@ pub(crate) struct StreamReader {
     content: (u64, u64),
     has_end_marker: bool,
     pub billing: Option<Billing>,
+    /// The id under which the provider keeps the answer.
+    pub stored_id: Option<String>,
 }
 
 impl StreamReader {
-    pub fn new(choices: u64, hides_usage: bool) -> Self {
-        Self { unfinished_choices: choices, hides_usage, ..Self::default() }
+    pub fn new(api: Api, choices: u64, hides_usage: bool) -> Self {
+        Self { api, unfinished_choices: choices, hides_usage, ..Self::default() }
     }
 
     /// From here on a failure can no longer be hidden from the caller.
@@ -111,7 +114,7 @@ impl StreamReader {
         if event.is_keep_alive() {
             return Ok(self.has_begun());
         }
-        let glance = match chat::glance(data) {
+        let glance = match codec::glance(self.api, data) {
             Ok(glance) if !glance.is_error && event.name != b"error" => glance,
             Err(_) if event.name != b"error" => return Err(Failure::fault("the stream held an unreadable event")),
             _ => {
@@ -122,7 +125,8 @@ impl StreamReader {
         self.note_content(glance.content);
         self.unfinished_choices = self.unfinished_choices.saturating_sub(glance.finishes);
         self.has_end_marker = glance.is_end;
-        self.billing = glance.billing.or(self.billing);
+        self.billing = glance.billing.map(|billing| billing.after(self.billing)).or(self.billing);
+        self.stored_id = glance.stored_id.or(self.stored_id.take());
         if glance.holes[0].is_some() {
             self.stencil.cut(data, glance.holes.iter().flatten().map(|hole| hole.get()));
         }

@@ -18,6 +18,9 @@ use super::{
 pub fn understudy(folder: &Path, arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_understudy"));
     command.args(arguments).current_dir(folder).env_remove("RUST_LOG");
+    for name in ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"] {
+        command.env_remove(name).env_remove(name.to_lowercase());
+    }
     command
 }
 
@@ -127,4 +130,20 @@ async fn spend_survives_a_kill_and_shows_in_the_report() {
     assert!(refused.status == 429 && refused.body.contains("daily_budget_usd"), "{}", refused.body);
     let report: serde_json::Value = serde_json::from_str(&outcome(folder.path(), &["report", "--json"]).1).unwrap();
     assert_eq!((&report["rows"][0]["input_tokens"], &report["total"]["cost_usd"]), (&1000.into(), &0.006.into()));
+}
+
+#[test]
+fn check_tries_each_model_and_says_what_is_wrong() {
+    let fake = FakeProvider::start("a").unwrap();
+    fake.respond_with(|call| {
+        if call.json()["model"] == "gone" { Behaviour::error(404, "no\x1b[2J model") } else { Behaviour::healthy() }
+    });
+    let (status, text) = outcome(folder_for(&fake, "models = { chat = 'big', old = 'gone' }").path(), &["check"]);
+    let lines: Vec<_> = text.lines().collect();
+    assert!(
+        status == 1
+            && lines[1].contains("ok: answers in")
+            && lines[2].ends_with("FAILED HTTP 404, unknown model: no [2J model"),
+        "{text}"
+    );
 }

@@ -1,11 +1,13 @@
 //! The library, the gateway and the command, over real sockets on loopback.
 
 mod command;
+mod endpoints;
 mod gateway;
 mod library;
 mod settings;
 mod tls;
 mod traps;
+mod vendors;
 
 use std::time::Duration;
 

@@ -122,6 +122,7 @@ impl<W, R> Account<W, R> {
             }
             Some(serial) => {
                 lane.races.withdraw(serial);
+                failure.inspect(|_| lane.doubt(ticket.api));
                 if failure.is_none() {
                     lane.doubt_at = None;
                     lane.note_output(report.usage.output_tokens);

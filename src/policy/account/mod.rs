@@ -102,7 +102,7 @@ impl<W, R> Account<W, R> {
         };
         let is_full = self.queued >= self.config().queue.capacity;
         let lane = self.lanes.get_mut(&ask.model)?;
-        lane.last_asked = Some(now);
+        lane.note_ask(&ask, now);
         match (may_wait_out(&ask, &refusal), is_full) {
             (false, _) => Some((waiter, Err(refusal))),
             (true, true) => Some((waiter, Err(Refusal::QueueFull))),
@@ -130,6 +130,7 @@ impl<W, R> Account<W, R> {
         let watches = self.endpoint.detect_stalls && self.config().health.probe;
         let lane = self.lanes.get_mut(&ask.model)?;
         let ticket = Ticket {
+            api: ask.api,
             model: ask.model.clone(),
             reserved: lane.reservation(ask),
             issued: now,
@@ -141,7 +142,7 @@ impl<W, R> Account<W, R> {
         };
         self.gate.take(&ticket);
         lane.gate.take(&ticket);
-        lane.last_asked = Some(now);
+        lane.note_ask(ask, now);
         if watches {
             lane.stall.call_began(now);
             let look_at = lane.stall.wants_probe_at();

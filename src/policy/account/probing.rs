@@ -102,6 +102,7 @@ fn probe_due<W, R>(account: &Gate, lane: &Lane<W, R>, is_witness: bool) -> Optio
 
 fn probe_ticket<W, R>(model: &Arc<str>, account: &mut Gate, lane: &mut Lane<W, R>, now: Instant) -> Ticket {
     let ticket = Ticket {
+        api: lane.api_to_probe(),
         model: model.clone(),
         reserved: PROBE,
         issued: now,

@@ -4,15 +4,13 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::{
-    types::{FinishReason, ToolCall, Usage, Usd},
+    types::{FinishReason, ToolCall},
     wire::{
         Billing, Delta,
         answer::Glance,
-        object::{Text, parse},
+        json_text::{Raw, Text, parse, text},
     },
 };
-
-type Raw<'a> = Option<&'a RawValue>;
 
 #[derive(Deserialize)]
 #[serde(bound = "'de: 'a")]
@@ -78,42 +76,9 @@ struct Part {
     thinking: Option<Vec<Part>>,
 }
 
-#[derive(Deserialize)]
-struct Counts {
-    prompt_tokens: Option<u32>,
-    completion_tokens: Option<u32>,
-    total_tokens: Option<u32>,
-    prompt_tokens_details: Option<Details>,
-    completion_tokens_details: Option<Details>,
-    prompt_cache_hit_tokens: Option<u32>,
-    cost: Option<serde_json::Value>,
-    cost_in_usd_ticks: Option<u64>,
-}
-
-#[derive(Default, Deserialize)]
-struct Details {
-    cached_tokens: Option<u32>,
-    cache_write_tokens: Option<u32>,
-    reasoning_tokens: Option<u32>,
-}
-
 impl<'a> Completion<'a> {
     fn billing(&self) -> Option<Billing> {
-        let counts: Counts =
-            serde_json::from_str(self.usage.or(self.x_groq.as_ref().and_then(|groq| groq.usage))?.get()).ok()?;
-        let (input, details) = (counts.prompt_tokens?, counts.prompt_tokens_details.unwrap_or_default());
-        // Some leave reasoning out of the completion count, and all have it in the total.
-        let output = counts.completion_tokens.max(counts.total_tokens.map(|total| total.saturating_sub(input)));
-        let count = |tokens: Option<u32>| tokens.unwrap_or(0).into();
-        let usage = Usage {
-            cached_tokens: count(details.cached_tokens.or(counts.prompt_cache_hit_tokens)),
-            cache_write_tokens: count(details.cache_write_tokens),
-            reasoning_tokens: count(counts.completion_tokens_details.and_then(|details| details.reasoning_tokens)),
-            ..Usage::new(input.into(), count(output))
-        };
-        let in_ticks = counts.cost_in_usd_ticks.map(|ticks| Usd::from_picodollars(u128::from(ticks) * 100));
-        let in_dollars = counts.cost.and_then(|cost| cost.as_f64()).filter(|cost| (0.0..1e6).contains(cost));
-        Some(Billing { usage, cost: in_dollars.map(Usd::from_dollars).or(in_ticks) })
+        Billing::read(self.usage.or(self.x_groq.as_ref().and_then(|groq| groq.usage)))
     }
 
     fn choices(&self) -> &[Choice<'a>] {
@@ -157,9 +122,6 @@ fn is_string(value: &&RawValue) -> bool {
 }
 
 pub(in crate::wire) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
-    if data.trim_ascii() == b"[DONE]" {
-        return Ok(Glance { is_end: true, ..Glance::default() });
-    }
     let completion: Completion = parse(data)?;
     let choices = completion.choices();
     let has_failed = |choice: &Choice| {
@@ -180,7 +142,7 @@ pub(in crate::wire) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
         (pieces, last, glance.content) = (pieces + 1, Some(piece), glance.content + piece.get().len() - 2);
     }
     if pieces == 1 && glance.finishes == 0 && glance.billing.is_none() {
-        glance.holes = [last.filter(is_string), completion.obfuscation.filter(is_string)];
+        glance.holes = [last.filter(is_string), completion.obfuscation.filter(is_string), None];
     }
     Ok(glance)
 }
@@ -193,15 +155,8 @@ pub(crate) struct Decoder {
     calls: Vec<(Option<u64>, String)>,
 }
 
-fn text(value: Raw) -> serde_json::Result<String> {
-    value.filter(is_string).map_or(Ok(String::new()), |value| serde_json::from_str(value.get()))
-}
-
 impl Decoder {
     pub fn decode(&mut self, data: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
-        if data.trim_ascii() == b"[DONE]" {
-            return Ok(());
-        }
         let completion: Completion = parse(data)?;
         for choice in completion.choices().iter().filter(|choice| choice.index.unwrap_or(0) == 0).take(1) {
             if !std::mem::replace(&mut self.has_started, true) {
@@ -268,7 +223,10 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::wire::Answer;
+    use crate::{
+        types::{Usage, Usd},
+        wire::Answer,
+    };
 
     #[test]
     fn every_vendors_usage_is_counted_the_same_way() {
@@ -276,7 +234,7 @@ mod tests {
         let xai = billing(
             json!({"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 45, "cost_in_usd_ticks": 2_500_000_000u64}),
         );
-        assert_eq!(xai, Billing { usage: Usage::new(10, 35), cost: Some(Usd::from_dollars(0.25)) });
+        assert_eq!(xai, Billing { usage: Usage::new(10, 35), cost: Some(Usd::from_dollars(0.25)), is_early: false });
         let deepseek = billing(json!({"prompt_tokens": 10, "completion_tokens": 5, "prompt_cache_hit_tokens": 8}));
         assert_eq!(deepseek.usage, Usage { cached_tokens: 8, ..Usage::new(10, 5) });
         assert_eq!(billing(json!({"prompt_tokens": 1, "cost": 0.5})).cost, Some(Usd::from_dollars(0.5)));

@@ -1,61 +1,83 @@
-//! Writes what we have to say ourselves: probes, and the events of a stream that we put together.
+//! Writes an answer as a completion, or as a completion's chunks.
 
 use bytes::Bytes;
-use serde_json::{Value, json};
 
 use crate::{
     types::{FinishReason, ToolCall, Usage},
-    wire::{self, Answer, Delta, sse},
+    wire::{
+        Answer, Delta,
+        json_text::{Fields, list, quoted},
+        sse,
+    },
 };
 
-pub(crate) const PROBE_TEXT: &str = "Health check: say OK";
-
-/// The smallest real call. Sixteen tokens is the lowest cap that reasoning models accept.
-pub(crate) fn probe(model: &str) -> Bytes {
-    wire::json(&json!({"model": model, "messages": [{"role": "user", "content": PROBE_TEXT}], "max_tokens": 16}))
+fn message(answer: &Answer) -> Fields {
+    let calls: Vec<String> = answer.tool_calls.iter().map(|call| tool_call(Fields::new(), call)).collect();
+    let content = if answer.text.is_empty() && !calls.is_empty() { "null".into() } else { quoted(&answer.text) };
+    Fields::new()
+        .with("role", r#""assistant""#)
+        .with("content", &content)
+        .with_any("tool_calls", (!calls.is_empty()).then(|| list(&calls)))
 }
 
-/// An answer as an assistant's turn.
-pub(crate) fn turn(answer: &Answer) -> Value {
-    let is_only_calls = answer.text.is_empty() && !answer.tool_calls.is_empty();
-    let mut turn = json!({"role": "assistant", "content": (!is_only_calls).then_some(&answer.text)});
-    if !answer.tool_calls.is_empty() {
-        turn["tool_calls"] = answer.tool_calls.iter().map(tool_call).collect();
-    }
-    turn
+/// An answer as an assistant's turn in a later request.
+pub(crate) fn turn(answer: &Answer) -> Bytes {
+    message(answer).end().into()
 }
 
-fn tool_call(call: &ToolCall) -> Value {
-    json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+fn tool_call(fields: Fields, call: &ToolCall) -> String {
+    let function = Fields::new().with("name", &quoted(&call.name)).with("arguments", &quoted(&call.arguments));
+    fields.with("id", &quoted(&call.id)).with("type", r#""function""#).with("function", &function.end()).end()
 }
 
-/// An answer as a plain reply. `created` is the Unix time.
-pub(crate) fn reply(answer: &Answer, created: u64) -> Bytes {
-    let mut message = turn(answer);
-    for (name, text) in [("reasoning_content", &answer.reasoning), ("refusal", &answer.refusal)] {
-        if !text.is_empty() {
-            message[name] = json!(text);
-        }
-    }
-    let finish = finish_reason(answer.finish.as_ref().unwrap_or(&FinishReason::Stop));
-    wire::json(&json!({
-        "id": answer.id,
-        "object": "chat.completion",
-        "created": created,
-        "model": answer.model,
-        "choices": [{"index": 0, "message": message, "finish_reason": finish}],
-        "usage": answer.usage.as_ref().map(counts),
-    }))
+fn head(id: &str, object: &str, created: u64, model: &str) -> Fields {
+    Fields::new()
+        .with("id", &quoted(id))
+        .with("object", object)
+        .with("created", &created.to_string())
+        .with("model", &quoted(model))
+}
+
+fn choices(field: &str, content: &str, finish: Option<&FinishReason>) -> String {
+    let finish = finish.map_or("null".into(), |reason| match reason {
+        FinishReason::Stop => quoted("stop"),
+        FinishReason::Length => quoted("length"),
+        FinishReason::ToolCalls => quoted("tool_calls"),
+        FinishReason::ContentFilter => quoted("content_filter"),
+        FinishReason::Other(reason) => quoted(reason),
+    });
+    list(&[Fields::new().with("index", "0").with(field, content).with("finish_reason", &finish).end()])
+}
+
+fn counts(usage: &Usage) -> String {
+    let Usage { input_tokens, cached_tokens, cache_write_tokens, output_tokens, reasoning_tokens } = usage;
+    let of_input = format!(r#"{{"cached_tokens":{cached_tokens},"cache_write_tokens":{cache_write_tokens}}}"#);
+    let totals = Fields::new()
+        .with("prompt_tokens", &input_tokens.to_string())
+        .with("completion_tokens", &output_tokens.to_string());
+    let totals =
+        totals.with("total_tokens", &usage.total_tokens().to_string()).with("prompt_tokens_details", &of_input);
+    totals.with("completion_tokens_details", &format!(r#"{{"reasoning_tokens":{reasoning_tokens}}}"#)).end()
+}
+
+/// `created` is the Unix time.
+pub(in crate::wire) fn reply(answer: &Answer, created: u64) -> Bytes {
+    let if_any = |text: &str| (!text.is_empty()).then(|| quoted(text));
+    let message = message(answer)
+        .with_any("reasoning_content", if_any(&answer.reasoning))
+        .with_any("refusal", if_any(&answer.refusal));
+    let choices = choices("message", &message.end(), answer.finish.as_ref().or(Some(&FinishReason::Stop)));
+    let head = head(&answer.id, r#""chat.completion""#, created, &answer.model);
+    head.with("choices", &choices).with_any("usage", answer.usage.as_ref().map(counts)).end().into()
 }
 
 /// Writes steps as the events of one stream.
 #[derive(Debug, Default)]
 pub(crate) struct Encoder {
-    id: String,
-    model: String,
+    /// The stream's id and model, once it has started.
+    names: Option<(String, String)>,
     created: u64,
     shows_usage: bool,
-    has_started: bool,
     calls: usize,
     usage: Option<Usage>,
 }
@@ -68,75 +90,49 @@ impl Encoder {
 
     /// Goes on with a stream that the caller has seen the start of.
     pub fn resuming(self, id: String, model: String) -> Self {
-        Self { id, model, has_started: true, ..self }
+        Self { names: Some((id, model)), ..self }
     }
 
     pub fn encode(&mut self, delta: Delta, out: &mut Vec<u8>) {
-        let (delta, finish) = match delta {
-            Delta::Start { .. } if self.has_started => return,
+        let fields = Fields::new();
+        let fields = match delta {
+            Delta::Start { .. } if self.names.is_some() => return,
             Delta::Start { id, model } => {
-                (self.id, self.model, self.has_started) = (id, model, true);
-                (json!({"role": "assistant", "content": ""}), None)
+                self.names = Some((id, model));
+                fields.with("role", r#""assistant""#).with("content", r#""""#)
             }
-            Delta::Text(text) => (json!({"content": text}), None),
-            Delta::Reasoning(text) => (json!({"reasoning_content": text}), None),
-            Delta::Refusal(text) => (json!({"refusal": text}), None),
-            Delta::Tool { index, call } if index < self.calls => {
-                (json!({"tool_calls": [{"index": index, "function": {"arguments": call.arguments}}]}), None)
-            }
+            Delta::Text(text) => fields.with("content", &quoted(&text)),
+            Delta::Reasoning(text) => fields.with("reasoning_content", &quoted(&text)),
+            Delta::Refusal(text) => fields.with("refusal", &quoted(&text)),
             Delta::Tool { index, call } => {
-                self.calls = index + 1;
-                let mut call = tool_call(&call);
-                call["index"] = index.into();
-                (json!({"tool_calls": [call]}), None)
+                let (numbered, is_new) = (Fields::new().with("index", &index.to_string()), index >= self.calls);
+                self.calls = self.calls.max(index + 1);
+                let more = || Fields::new().with("arguments", &quoted(&call.arguments)).end();
+                fields.with(
+                    "tool_calls",
+                    &list(&[if is_new {
+                        tool_call(numbered, &call)
+                    } else {
+                        numbered.with("function", &more()).end()
+                    }]),
+                )
             }
-            Delta::Finish(reason) => (json!({}), Some(finish_reason(&reason).to_owned())),
+            Delta::Finish(reason) => return self.chunk(&choices("delta", "{}", Some(&reason)), None, out),
             Delta::Usage(usage) => return self.usage = Some(usage),
         };
-        self.chunk(json!({"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}), out);
+        self.chunk(&choices("delta", &fields.end(), None), None, out);
     }
 
     pub fn end(&mut self, out: &mut Vec<u8>) {
-        if let Some(usage) = self.usage.filter(|_| self.shows_usage) {
-            self.chunk(json!({"choices": [], "usage": counts(&usage)}), out);
+        if self.shows_usage && self.usage.is_some() {
+            self.chunk("[]", self.usage.as_ref(), out);
         }
-        out.extend_from_slice(b"data: [DONE]\n\n");
+        sse::write(out, "", "[DONE]");
     }
 
-    fn chunk(&self, mut chunk: Value, out: &mut Vec<u8>) {
-        (chunk["id"], chunk["object"]) = (json!(self.id), json!("chat.completion.chunk"));
-        (chunk["created"], chunk["model"]) = (json!(self.created), json!(self.model));
-        sse::write(out, "", &chunk);
+    fn chunk(&self, choices: &str, usage: Option<&Usage>, out: &mut Vec<u8>) {
+        let (id, model) = self.names.as_ref().map_or(("", ""), |(id, model)| (id, model));
+        let head = head(id, r#""chat.completion.chunk""#, self.created, model);
+        sse::write(out, "", &head.with("choices", choices).with_any("usage", usage.map(counts)).end());
     }
-}
-
-fn finish_reason(reason: &FinishReason) -> &str {
-    match reason {
-        FinishReason::Stop => "stop",
-        FinishReason::Length => "length",
-        FinishReason::ToolCalls => "tool_calls",
-        FinishReason::ContentFilter => "content_filter",
-        FinishReason::Other(reason) => reason,
-    }
-}
-
-fn counts(usage: &Usage) -> Value {
-    json!({
-        "prompt_tokens": usage.input_tokens,
-        "completion_tokens": usage.output_tokens,
-        "total_tokens": usage.total_tokens(),
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": usage.cache_write_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-    })
-}
-
-/// An error as a reply's body, or as a stream's last event.
-pub(crate) fn error(message: &str, code: &str, status: u16) -> Value {
-    let kind = match status {
-        401 => "authentication_error",
-        429 => "rate_limit_error",
-        500.. => "server_error",
-        _ => "invalid_request_error",
-    };
-    json!({"error": {"message": message, "type": kind, "param": null, "code": code}})
 }

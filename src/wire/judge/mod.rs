@@ -11,8 +11,8 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use self::rules::{Class, Evidence};
-use super::{Billing, Redactor, chat, hints::hint};
-use crate::types::{Delivery, Failure, Verdict, one_line};
+use super::{Billing, Redactor, codec, hints::hint};
+use crate::types::{Api, Delivery, Failure, Verdict, one_line};
 
 /// An error is parsed into a tree, so a huge one is judged by its status alone.
 const LARGEST_ERROR: usize = 256 << 10;
@@ -35,19 +35,42 @@ impl<'a> Head<'a> {
     }
 }
 
-/// Judges a whole reply. A success comes back without any key in it, with what the provider says it used.
-pub(crate) fn judge_reply(head: &Head, body: Bytes, redactor: &Redactor) -> Result<(Bytes, Option<Billing>), Failure> {
+/// A reply that passed.
+#[derive(Debug)]
+pub(crate) struct Judged {
+    /// Without any key in it.
+    pub body: Bytes,
+    pub billing: Option<Billing>,
+    /// The id under which the provider keeps it.
+    pub stored_id: Option<String>,
+}
+
+/// Judges a whole reply to a call of `api`.
+pub(crate) fn judge_reply(api: Api, head: &Head, body: Bytes, redactor: &Redactor) -> Result<Judged, Failure> {
     if !head.is_ok() {
-        return Err(judge_error(head, Some(head.status), redactor.error(body)));
+        let failure = judge_refusal(head, body, redactor);
+        // Many servers lack this endpoint, and that says nothing against the model.
+        let is_missing =
+            api == Api::Responses && matches!(head.status, 404 | 405 | 501) && failure.verdict != Verdict::CallersFault;
+        return Err(if is_missing {
+            Failure { verdict: Verdict::CannotServe, delivery: Delivery::Rejected, ..failure }
+        } else {
+            failure
+        });
     }
-    match chat::glance(&body).map(|glance| (glance.is_error, glance.is_reply, glance.billing)) {
-        Ok((false, true, billing)) => Ok((redactor.answer(body), billing)),
+    match codec::glance(api, &body).map(|glance| (glance.is_error, glance.is_reply, glance.billing, glance.stored_id)) {
+        Ok((false, true, billing, stored_id)) => Ok(Judged { body: redactor.answer(body), billing, stored_id }),
         Ok((true, ..)) => Err(judge_embedded(head, redactor.error(body))),
         _ => Err(Failure {
             status: Some(head.status),
             ..Failure::fault(format!("HTTP {} without a reply in it", head.status))
         }),
     }
+}
+
+/// Judges a reply whose status is not a success.
+pub(crate) fn judge_refusal(head: &Head, body: Bytes, redactor: &Redactor) -> Failure {
+    judge_error(head, Some(head.status), redactor.error(body))
 }
 
 /// Judges an error that came inside a 200, by the status that it should have had.
@@ -70,7 +93,11 @@ fn judge_error(head: &Head, status: Option<u16>, body: Bytes) -> Failure {
         Some(Value::String(message)) => message.clone(),
         Some(other) => other.to_string(),
         // A page from a proxy explains nothing, and a broken answer is no explanation.
-        None if text.trim_start().starts_with('<') || root.get("choices").is_some() => String::new(),
+        None if text.trim_start().starts_with('<')
+            || ["choices", "output"].iter().any(|answer| root.get(answer).is_some()) =>
+        {
+            String::new()
+        }
         None => text.to_string(),
     };
     let codes = [

@@ -5,9 +5,9 @@ use serde_json::json;
 use super::*;
 use crate::types::{Scope, Verdict::*};
 
-fn judged(status: u16, body: &str) -> Result<(Bytes, Option<Billing>), Failure> {
+fn judged(status: u16, body: &str) -> Result<Judged, Failure> {
     let head = Head { status, headers: &HeaderMap::new(), now: SystemTime::UNIX_EPOCH };
-    judge_reply(&head, Bytes::copy_from_slice(body.as_bytes()), &Redactor::default())
+    judge_reply(Api::Chat, &head, Bytes::copy_from_slice(body.as_bytes()), &Redactor::default())
 }
 
 fn code(code: &str) -> String {
@@ -157,6 +157,23 @@ fn every_documented_error_gets_its_verdict() {
             let failure = judged(status, &body).expect_err(&body);
             assert_eq!((failure.verdict, failure.scope), (verdict, scope), "{class}: {status} {body}");
         }
+    }
+}
+
+#[test]
+fn the_other_protocols_have_their_own_failures_inside_a_200() {
+    let head = Head { status: 200, headers: &HeaderMap::new(), now: SystemTime::UNIX_EPOCH };
+    for (api, body, verdict) in [
+        (Api::Responses, r#"{"status":"failed","output":[],"error":{"code":"server_error"}}"#, Fault),
+        (Api::Responses, r#"{"status":"failed","output":[],"error":{"code":"rate_limit_exceeded"}}"#, Throttled),
+        (Api::Responses, r#"{"status":"incomplete","output":[],"error":null}"#, Success),
+        (Api::Messages, r#"{"type":"error","error":{"type":"overloaded_error"}}"#, Fault),
+        (Api::Messages, r#"{"content":[],"stop_reason":"refusal"}"#, Success),
+        (Api::Messages, r#"{"content":[],"stop_reason":"model_context_window_exceeded"}"#, Success),
+        (Api::Embeddings, r#"{"data":[]}"#, Fault),
+    ] {
+        let judged = judge_reply(api, &head, body.into(), &Redactor::default());
+        assert_eq!(judged.map_or_else(|failure| failure.verdict, |_| Success), verdict, "{body}");
     }
 }
 

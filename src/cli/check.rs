@@ -1,0 +1,85 @@
+//! `understudy check`: do these settings work against the real providers, with the user's own keys?
+
+use std::{
+    io::{self, Write},
+    time::{Duration, Instant},
+};
+
+use actix::Addr;
+use futures_util::future::join_all;
+use serde_json::json;
+
+use super::{Failure, SettingsFile, terminal::table};
+use crate::{
+    Complete, Embed, Error, Router, Understudy,
+    config::{Budget, Settings},
+    types::spoken,
+};
+
+const DEADLINE: Duration = Duration::from_secs(60);
+
+pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
+    let Settings { mut config, endpoints } = Settings::new(file.load()?)?;
+    // Each call must show one provider's own answer, and a running gateway may hold the ledger.
+    (config.retry.max_attempts, config.cache, config.hedge, config.budget) = (1, None, None, Budget::default());
+    (config.queue.outage_wait, config.health.probe) = (Duration::ZERO, false);
+    config.providers.iter_mut().for_each(|provider| provider.daily_budget_usd = None);
+
+    let router = Understudy::start(config)?.router();
+    let mut rows = vec![["provider", "route", "model", "result"].map(String::from).to_vec()];
+    let mut failures = 0;
+    let each_provider = endpoints.iter().map(async |endpoint| {
+        let mut results = Vec::new();
+        for (route, model) in &endpoint.models {
+            results.push((
+                [&endpoint.name, route, model].map(ToString::to_string),
+                try_model(&router, &endpoint.name, route).await,
+            ));
+        }
+        if results.is_empty() {
+            results
+                .push(([&endpoint.name, "any", "any"].map(String::from), Ok("not tried: it has no `models`".into())));
+        }
+        results
+    });
+    for (names, result) in join_all(each_provider).await.into_iter().flatten() {
+        failures += usize::from(result.is_err());
+        rows.push(names.into_iter().chain([result.unwrap_or_else(|why| format!("FAILED {why}"))]).collect());
+    }
+    io::stdout().write_all(table(&rows, 4).as_bytes())?;
+    if failures == 0 { Ok(()) } else { Err(Failure::Other(format!("{failures} of {} checks failed", rows.len() - 1))) }
+}
+
+/// A plain answer, then a stream that carries on a tool loop which another vendor began.
+async fn try_model(router: &Addr<Router>, provider: &str, route: &str) -> Result<String, String> {
+    let aimed = |request: Complete| request.providers([provider]).deadline(DEADLINE);
+    let (hello, began) = (|| aimed(Complete::new(route).user("What time is it?").max_tokens(64)), Instant::now());
+    if route.contains("embed") {
+        router
+            .send(Embed::new(route, ["Hello"]).with(aimed))
+            .await
+            .map_err(Error::from)
+            .flatten()
+            .map_err(|error| cause(&error))?;
+        return Ok(format!("ok: embeddings in {}", spoken(began.elapsed())));
+    }
+    router.send(hello()).await.map_err(Error::from).flatten().map_err(|error| cause(&error))?;
+    let plain = spoken(began.elapsed());
+
+    let call = json!({"id": "functions.now:0", "type": "function", "function": {"name": "now", "arguments": "{}"}});
+    let turn = hello()
+        .message(json!({"role": "assistant", "content": null, "tool_calls": [call]}))
+        .tool_result("functions.now:0", "noon");
+    let streamed = async {
+        let mut stream =
+            router.send(turn.tool("now", "The time", json!({"type": "object", "properties": {}})).stream()).await??;
+        while stream.next().await.transpose()?.is_some() {}
+        Ok(())
+    };
+    streamed.await.map_err(|error| format!("on a streamed tool loop: {}", cause(&error)))?;
+    Ok(format!("ok: answers in {plain}, and streams a tool loop"))
+}
+
+fn cause(error: &Error) -> String {
+    error.attempts().last().and_then(|attempt| attempt.message.clone()).unwrap_or_else(|| error.to_string())
+}

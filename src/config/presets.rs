@@ -1,0 +1,228 @@
+//! What is particular to each known vendor, as data. Any other OpenAI-compatible service needs only a URL.
+
+use super::BaseUrl;
+use crate::types::Protocol;
+
+#[derive(Debug)]
+pub(crate) struct Preset {
+    pub name: &'static str,
+    /// Empty where it depends on the account.
+    pub url: &'static str,
+    /// What a URL's host and port begin and end with, for this preset to be implied.
+    pub hosts: &'static [(&'static str, &'static str)],
+    pub key_env: Option<&'static str>,
+    pub protocol: Protocol,
+    /// The header for a key, if it is not `Authorization`.
+    pub key_header: Option<&'static str>,
+    /// A free GET that shows whether the provider can be reached.
+    pub ping: Option<&'static str>,
+    /// The fields that make a probe as cheap as the vendor allows.
+    pub probe: &'static str,
+    /// It runs on the user's own machines: no list price applies, and no proxy is wanted.
+    pub is_local: bool,
+    pub detect_stalls: bool,
+    pub has_embeddings: bool,
+    pub has_responses: bool,
+    // The rest is its dialect of Chat Completions.
+    /// The one name for the output cap that it heeds, if it does not heed both.
+    pub cap: Option<&'static str>,
+    pub takes_developer_role: bool,
+    pub takes_stream_options: bool,
+    /// Its reasoning models reject sampling fields, and its others reject `reasoning_effort`.
+    pub has_gpt_rules: bool,
+    /// Hints that it rejects, which are left out.
+    pub leaves_out: &'static [&'static str],
+    pub renames: &'static [(&'static str, &'static str)],
+    /// What it cannot honour, and might not even refuse.
+    pub lacks: &'static [Feature],
+    pub tool_ids: ToolIds,
+    pub reasoning: Reasoning,
+    /// Earlier tool calls must carry its `thought_signature`.
+    pub signs_tool_calls: bool,
+}
+
+/// Something that a request may need, and that changes its meaning if ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Feature {
+    Choices,
+    JsonMode,
+    JsonSchema,
+    ForcedTool,
+    Logprobs,
+    LogitBias,
+    Audio,
+    Files,
+    ImageLinks,
+}
+
+/// The tool-call ids that a vendor accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ToolIds {
+    Any,
+    UpTo40,
+    NineAlphanumerics,
+    WordCharacters,
+}
+
+/// What a vendor wants of `reasoning_content` in earlier turns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reasoning {
+    Tolerated,
+    Rejected,
+    RequiredWithToolCalls,
+}
+
+/// A provider that we know nothing about gets each request as it came.
+pub(crate) const UNKNOWN: Preset = Preset {
+    name: "",
+    url: "",
+    hosts: &[],
+    key_env: None,
+    protocol: Protocol::OpenAi,
+    key_header: None,
+    ping: Some("/models"),
+    // The lowest cap that reasoning models accept.
+    probe: r#""max_tokens":16"#,
+    is_local: false,
+    detect_stalls: true,
+    has_embeddings: true,
+    has_responses: true,
+    cap: None,
+    takes_developer_role: true,
+    takes_stream_options: true,
+    has_gpt_rules: false,
+    leaves_out: &[],
+    renames: &[],
+    lacks: &[],
+    tool_ids: ToolIds::Any,
+    reasoning: Reasoning::Tolerated,
+    signs_tool_calls: false,
+};
+
+const OPENAI: Preset = Preset {
+    name: "openai",
+    url: "https://api.openai.com/v1",
+    hosts: &[("api.openai.com", ""), ("", ".api.openai.com")],
+    key_env: Some("OPENAI_API_KEY"),
+    cap: Some("max_completion_tokens"),
+    has_gpt_rules: true,
+    leaves_out: &["top_k", "cache_control"],
+    tool_ids: ToolIds::UpTo40,
+    reasoning: Reasoning::Rejected,
+    ..UNKNOWN
+};
+
+/// What most vendors other than OpenAI have in common.
+const COMPATIBLE: Preset = Preset {
+    probe: r#""max_tokens":1"#,
+    cap: Some("max_tokens"),
+    takes_developer_role: false,
+    has_responses: false,
+    ..UNKNOWN
+};
+
+const LOCAL: Preset = Preset { is_local: true, has_responses: true, ..COMPATIBLE };
+
+#[rustfmt::skip]
+pub(super) const PRESETS: &[Preset] = &[
+    OPENAI,
+    Preset {
+        name: "azure", url: "", hosts: &[("", ".openai.azure.com"), ("", ".services.ai.azure.com")],
+        key_env: Some("AZURE_OPENAI_API_KEY"), key_header: Some("api-key"),
+        ..OPENAI
+    },
+    // Its dialect is that of the compatibility layer, for those who set `protocol = "openai"`.
+    Preset {
+        name: "anthropic", url: "https://api.anthropic.com/v1", hosts: &[("api.anthropic.com", "")],
+        key_env: Some("ANTHROPIC_API_KEY"), protocol: Protocol::Anthropic, has_embeddings: false,
+        lacks: &[Feature::Choices, Feature::JsonMode, Feature::JsonSchema, Feature::Logprobs, Feature::LogitBias,
+            Feature::Audio, Feature::Files],
+        tool_ids: ToolIds::WordCharacters,
+        ..COMPATIBLE
+    },
+    Preset {
+        name: "gemini", url: "https://generativelanguage.googleapis.com/v1beta/openai",
+        hosts: &[("generativelanguage.googleapis.com", "")], key_env: Some("GEMINI_API_KEY"),
+        leaves_out: &["store", "metadata", "seed", "frequency_penalty", "prompt_cache_key", "safety_identifier",
+            "verbosity", "prediction"],
+        lacks: &[Feature::Logprobs, Feature::LogitBias], signs_tool_calls: true,
+        ..COMPATIBLE
+    },
+    Preset {
+        name: "deepseek", url: "https://api.deepseek.com", hosts: &[("api.deepseek.com", "")],
+        key_env: Some("DEEPSEEK_API_KEY"), probe: r#""max_tokens":1,"thinking":{"type":"disabled"}"#,
+        has_embeddings: false, lacks: &[Feature::JsonSchema], reasoning: Reasoning::RequiredWithToolCalls,
+        ..COMPATIBLE
+    },
+    Preset {
+        name: "openrouter", url: "https://openrouter.ai/api/v1", hosts: &[("openrouter.ai", "")],
+        key_env: Some("OPENROUTER_API_KEY"), ping: Some("/key"), probe: UNKNOWN.probe, has_responses: true,
+        ..COMPATIBLE
+    },
+    Preset {
+        name: "groq", url: "https://api.groq.com/openai/v1", hosts: &[("api.groq.com", "")],
+        key_env: Some("GROQ_API_KEY"), has_embeddings: false, has_responses: true, lacks: &[Feature::Choices],
+        reasoning: Reasoning::Rejected,
+        ..COMPATIBLE
+    },
+    Preset {
+        name: "mistral", url: "https://api.mistral.ai/v1", hosts: &[("api.mistral.ai", "")],
+        key_env: Some("MISTRAL_API_KEY"), takes_stream_options: false,
+        leaves_out: &["user", "store", "safety_identifier", "verbosity"], renames: &[("seed", "random_seed")],
+        lacks: &[Feature::Logprobs, Feature::LogitBias], tool_ids: ToolIds::NineAlphanumerics,
+        reasoning: Reasoning::Rejected,
+        ..COMPATIBLE
+    },
+    Preset {
+        name: "xai", url: "https://api.x.ai/v1", hosts: &[("api.x.ai", "")], key_env: Some("XAI_API_KEY"),
+        has_responses: true,
+        ..COMPATIBLE
+    },
+    Preset {
+        name: "bedrock", hosts: &[("bedrock-runtime.", ".amazonaws.com"), ("bedrock-mantle.", ".api.aws")],
+        key_env: Some("AWS_BEARER_TOKEN_BEDROCK"), ping: None, probe: UNKNOWN.probe, cap: OPENAI.cap,
+        has_embeddings: false, has_responses: true,
+        ..COMPATIBLE
+    },
+    Preset { name: "vllm", url: "http://localhost:8000/v1", ..LOCAL },
+    // These two queue a probe behind running generations, so a busy one would look stalled.
+    Preset { name: "llama.cpp", url: "http://localhost:8080/v1", detect_stalls: false, ..LOCAL },
+    Preset {
+        name: "ollama", url: "http://localhost:11434/v1", hosts: &[("", ":11434")], detect_stalls: false,
+        lacks: &[Feature::Choices, Feature::ForcedTool, Feature::ImageLinks],
+        ..LOCAL
+    },
+];
+
+/// The preset that a URL implies.
+pub(super) fn for_url(url: &BaseUrl) -> &'static Preset {
+    let authority = url.authority.trim_end_matches(":443");
+    let is_at = |(start, end): &(&str, &str)| match *end {
+        "" => authority == *start,
+        end => authority.starts_with(start) && authority.ends_with(end),
+    };
+    PRESETS.iter().find(|preset| preset.hosts.iter().any(is_at)).unwrap_or(&UNKNOWN)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_vendors_own_host_implies_its_preset() {
+        for (url, name) in [
+            ("https://eu.api.openai.com:443/v1", "openai"),
+            ("https://api.openai.com.elsewhere.test/v1", ""),
+            ("https://mine.openai.azure.com/openai/v1", "azure"),
+            ("https://bedrock-runtime.eu-west-1.amazonaws.com/openai/v1", "bedrock"),
+            ("https://mine.execute-api.amazonaws.com/v1", ""),
+            ("http://gpu-box:11434/v1", "ollama"),
+            ("http://localhost:8080/v1", ""),
+        ] {
+            assert_eq!(for_url(&BaseUrl::parse(url).unwrap()).name, name, "{url}");
+        }
+        for preset in PRESETS.iter().filter(|preset| preset.url.starts_with("https")) {
+            assert_eq!(for_url(&BaseUrl::parse(preset.url).unwrap()).name, preset.name);
+        }
+    }
+}

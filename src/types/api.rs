@@ -1,0 +1,35 @@
+//! The kinds of call that providers take.
+
+use serde::Deserialize;
+
+/// The family of APIs that a provider speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    /// Chat Completions, and perhaps embeddings and Responses.
+    OpenAi,
+    /// Messages.
+    Anthropic,
+}
+
+/// One endpoint, with its own shape of request and reply.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Api {
+    #[default]
+    Chat,
+    Messages,
+    Embeddings,
+    Responses,
+}
+
+impl Api {
+    /// Its path below a base URL.
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Chat => "/chat/completions",
+            Self::Messages => "/messages",
+            Self::Embeddings => "/embeddings",
+            Self::Responses => "/responses",
+        }
+    }
+}

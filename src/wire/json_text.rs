@@ -1,0 +1,89 @@
+//! Reading and writing JSON as text, so that values which we only pass on are never taken apart.
+
+use std::{borrow::Cow, ops::Range};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize, de::Error};
+use serde_json::value::RawValue;
+
+/// JSON text for values that always have one, such as strings and `json!` trees.
+pub(crate) fn json(value: &(impl Serialize + ?Sized)) -> Bytes {
+    serde_json::to_vec(value).unwrap_or_default().into()
+}
+
+/// Reads JSON that may borrow from `bytes`.
+pub(super) fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<T> {
+    // One vectorised check here spares serde_json a slower one for each value.
+    let text = simdutf8::basic::from_utf8(bytes).map_err(|_| serde_json::Error::custom("it is not UTF-8"))?;
+    serde_json::from_str(text)
+}
+
+/// Where `part` lies within `whole`, which it was borrowed from.
+pub(super) fn span(whole: &[u8], part: &[u8]) -> Range<usize> {
+    let start = part.as_ptr().addr() - whole.as_ptr().addr();
+    start..start + part.len()
+}
+
+/// A string that is only copied if it has escapes.
+#[derive(Deserialize)]
+pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+/// A value as the JSON text that it came in, unless it is absent or null.
+pub(super) type Raw<'a> = Option<&'a RawValue>;
+
+/// A string's contents; empty for anything else.
+pub(super) fn text(value: Raw) -> serde_json::Result<String> {
+    value.map(RawValue::get).filter(|value| value.starts_with('"')).map_or(Ok(String::new()), serde_json::from_str)
+}
+
+pub(super) fn quoted(text: &str) -> String {
+    serde_json::to_string(text).unwrap_or_default()
+}
+
+/// A list of JSON texts.
+pub(super) fn list(items: &[String]) -> String {
+    ["[", &items.join(","), "]"].concat()
+}
+
+/// The same, for bytes.
+pub(super) fn joined<'a>(items: impl Iterator<Item = &'a [u8]>) -> Bytes {
+    [b"[", &*items.collect::<Vec<_>>().join(&b','), b"]"].concat().into()
+}
+
+/// A tool call's arguments, if they are a JSON object or stand for an empty one.
+pub(super) fn arguments_object(arguments: &str) -> Option<&str> {
+    match arguments.trim() {
+        "" | "null" => Some("{}"),
+        text => serde_json::from_str::<&RawValue>(text).ok().map(RawValue::get).filter(|value| value.starts_with('{')),
+    }
+}
+
+/// A JSON object in the making, from values that are JSON text already.
+pub(super) struct Fields(String);
+
+impl Fields {
+    pub fn new() -> Self {
+        Self(String::with_capacity(128))
+    }
+
+    pub fn of_type(kind: &str) -> Self {
+        let mut fields = Self::new();
+        fields.0.extend([r#"{"type":""#, kind, "\""]);
+        fields
+    }
+
+    /// `name` must need no escapes.
+    pub fn with(mut self, name: &str, value: &str) -> Self {
+        self.0.reserve(name.len() + value.len() + 32);
+        self.0.extend([if self.0.is_empty() { "{\"" } else { ",\"" }, name, "\":", value]);
+        self
+    }
+
+    pub fn with_any(self, name: &str, value: Option<impl AsRef<str>>) -> Self {
+        value.into_iter().fold(self, |fields, value| fields.with(name, value.as_ref()))
+    }
+
+    pub fn end(self) -> String {
+        if self.0.is_empty() { "{}".into() } else { self.0 + "}" }
+    }
+}

@@ -1,0 +1,139 @@
+//! Reads OpenAI's Responses. They pass between providers that speak them, and are never translated.
+
+use serde::Deserialize;
+
+use super::{
+    Billing, Delta,
+    answer::Glance,
+    json_text::{Raw, Text, parse, text},
+};
+use crate::types::{FinishReason, ToolCall};
+
+/// A response, any event, or an item or part of the output.
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'a")]
+struct Frame<'a> {
+    #[serde(rename = "type")]
+    kind: Option<Text<'a>>,
+    id: Raw<'a>,
+    model: Raw<'a>,
+    status: Option<Text<'a>>,
+    output: Raw<'a>,
+    usage: Raw<'a>,
+    error: Raw<'a>,
+    response: Option<Box<Frame<'a>>>,
+    item: Raw<'a>,
+    delta: Raw<'a>,
+    sequence_number: Raw<'a>,
+    obfuscation: Raw<'a>,
+}
+
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'a")]
+struct Item<'a> {
+    #[serde(rename = "type")]
+    kind: Option<Text<'a>>,
+    content: Option<Vec<Item<'a>>>,
+    summary: Option<Vec<Item<'a>>>,
+    text: Raw<'a>,
+    refusal: Raw<'a>,
+    call_id: Raw<'a>,
+    name: Raw<'a>,
+    arguments: Raw<'a>,
+}
+
+fn word<'a>(text: &'a Option<Text>) -> &'a str {
+    text.as_ref().map_or("", |text| &text.0)
+}
+
+impl Frame<'_> {
+    fn is_last(&self) -> bool {
+        matches!(word(&self.kind), "response.completed" | "response.incomplete")
+    }
+}
+
+pub(super) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
+    let frame: Frame = parse(data)?;
+    let response = frame.response.as_deref().unwrap_or(&frame);
+    let piece = frame.delta.filter(|delta| delta.get().starts_with('"'));
+    let is_counter = |number: &&serde_json::value::RawValue| number.get().bytes().all(|byte| byte.is_ascii_digit());
+    Ok(Glance {
+        // A finished item may be a hosted tool's work, which is as much a part of the answer as text is.
+        content: piece
+            .map_or(usize::from(word(&frame.kind) == "response.output_item.done"), |piece| piece.get().len() - 2),
+        is_end: frame.is_last(),
+        is_error: response.error.is_some()
+            || word(&response.status) == "failed"
+            || matches!(word(&frame.kind), "error" | "response.failed"),
+        is_reply: frame.output.is_some(),
+        billing: Billing::read(response.usage),
+        stored_id: text(response.id).ok().filter(|id| !id.is_empty()),
+        holes: [
+            piece,
+            frame.sequence_number.filter(is_counter),
+            frame.obfuscation.filter(|padding| padding.get().starts_with('"')),
+        ],
+        ..Glance::default()
+    })
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Decoder {
+    calls: usize,
+}
+
+impl Decoder {
+    pub fn decode(&mut self, data: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
+        let frame: Frame = parse(data)?;
+        let (response, delta) = (frame.response.as_deref().unwrap_or(&frame), text(frame.delta)?);
+        match word(&frame.kind) {
+            "response.output_text.delta" => out.extend([Delta::Text(delta)]),
+            "response.refusal.delta" => out.extend([Delta::Refusal(delta)]),
+            "response.reasoning_text.delta" | "response.reasoning_summary_text.delta" => {
+                out.extend([Delta::Reasoning(delta)])
+            }
+            "response.function_call_arguments.delta" if self.calls > 0 => {
+                out.extend([Delta::Tool {
+                    index: self.calls - 1,
+                    call: ToolCall { arguments: delta, ..ToolCall::default() },
+                }]);
+            }
+            "response.output_item.added" => {
+                frame.item.map_or(Ok(()), |item| self.item(&serde_json::from_str(item.get())?, out))?
+            }
+            _ => {}
+        }
+        if word(&frame.kind) == "response.created" || frame.output.is_some() {
+            out.extend([Delta::Start { id: text(response.id)?, model: text(response.model)? }]);
+        }
+        if let Some(output) = frame.output {
+            serde_json::from_str::<Vec<Item>>(output.get())?.iter().try_for_each(|item| self.item(item, out))?;
+        }
+        if frame.is_last() || frame.output.is_some() {
+            out.extend([Delta::Finish(match word(&response.status) {
+                "incomplete" => FinishReason::Length,
+                "completed" | "" if self.calls > 0 => FinishReason::ToolCalls,
+                "completed" | "" => FinishReason::Stop,
+                other => FinishReason::Other(other.into()),
+            })]);
+            out.extend(Billing::read(response.usage).map(|billing| Delta::Usage(billing.usage)));
+        }
+        Ok(())
+    }
+
+    fn item(&mut self, item: &Item, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
+        match word(&item.kind) {
+            "output_text" => out.extend([Delta::Text(text(item.text)?)]),
+            "refusal" => out.extend([Delta::Refusal(text(item.refusal)?)]),
+            "reasoning_text" | "summary_text" => out.extend([Delta::Reasoning(text(item.text)?)]),
+            "function_call" => {
+                let call =
+                    ToolCall { id: text(item.call_id)?, name: text(item.name)?, arguments: text(item.arguments)? };
+                out.extend([Delta::Tool { index: self.calls, call }]);
+                self.calls += 1;
+            }
+            _ => {}
+        }
+        item.content.iter().chain(&item.summary).flatten().try_for_each(|part| self.item(part, out))
+    }
+}

@@ -1,0 +1,63 @@
+//! Finds what a request names that only one provider holds.
+
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+
+use super::Object;
+use crate::types::Api;
+
+static FILE_ID: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""file_id""#));
+
+/// Something kept at a provider, which `GET /{collection}/{id}` there would show.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Stored {
+    /// `None` for what no provider can be asked about.
+    pub collection: Option<&'static str>,
+    pub id: String,
+}
+
+impl Stored {
+    pub const RESPONSES: &str = "responses";
+
+    /// The first such thing in a request. Any others must be held by the same provider.
+    pub(super) fn named_in(api: Api, body: &Object) -> Option<Self> {
+        let at = |collection, id| Self { collection: Some(collection), id };
+        let id_of = |name| body.get(name).or_else(|| body.child(name)?.get("id"));
+        let file = || {
+            let content = body.raw("messages").or(body.raw("input"))?;
+            FILE_ID.find_iter(content).find_map(|start| {
+                let value = content[start + FILE_ID.needle().len()..].trim_ascii_start().strip_prefix(b":")?;
+                serde_json::Deserializer::from_slice(value).into_iter::<String>().next()?.ok()
+            })
+        };
+        match api {
+            Api::Embeddings => None,
+            Api::Chat => file().map(|id| at("files", id)),
+            Api::Messages => {
+                file().map(|id| at("files", id)).or_else(|| id_of("container").map(|id| Self { collection: None, id }))
+            }
+            Api::Responses => {
+                let in_tools = |name| {
+                    body.children("tools")
+                        .find_map(|tool| tool.get(name).or_else(|| tool.get::<Vec<String>>(name)?.pop()))
+                };
+                let reference =
+                    || body.children("input").find(|item| item.raw("type") == Some(br#""item_reference""#))?.get("id");
+                (id_of("previous_response_id").map(|id| at(Self::RESPONSES, id)))
+                    .or_else(|| id_of("conversation").map(|id| at("conversations", id)))
+                    .or_else(|| file().map(|id| at("files", id)))
+                    .or_else(|| in_tools("vector_store_ids").map(|id| at("vector_stores", id)))
+                    .or_else(|| in_tools("container").map(|id| at("containers", id)))
+                    .or_else(|| id_of("prompt").or_else(reference).map(|id| Self { collection: None, id }))
+            }
+        }
+    }
+
+    /// Its path below a base URL, unless its id could lead anywhere else.
+    pub fn path(&self) -> Option<String> {
+        let is_plain = (1..=512).contains(&self.id.len())
+            && self.id.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-=".contains(&b));
+        is_plain.then_some(format!("/{}/{}", self.collection?, self.id))
+    }
+}

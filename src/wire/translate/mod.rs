@@ -1,0 +1,88 @@
+//! Between Chat Completions and Messages. `docs/vendors.md` has the table.
+//!
+//! Translation is pure and deterministic, so that a conversation looks the same to a provider at every turn. Texts,
+//! schemas and arguments are copied as JSON text, which keeps the order of their keys and the digits of their numbers.
+
+#[cfg(test)]
+mod tests;
+mod to_chat;
+mod to_messages;
+
+use bytes::Bytes;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+pub(super) use to_chat::to_chat;
+pub(super) use to_messages::to_messages;
+
+use super::{Answer, Decoder, Delta, Encoder, codec, sse};
+use crate::types::Api;
+
+/// A plain reply in another API.
+pub(crate) fn reply(body: &[u8], from: Api, to: Api, unix_time: u64) -> serde_json::Result<Bytes> {
+    let mut answer = Answer::default();
+    Decoder::new(from).decode(body, &mut answer)?;
+    codec::reply(to, &answer, unix_time)
+}
+
+/// The stream that a provider owed us when it sent a plain reply.
+pub(crate) fn as_stream(body: &[u8], api: Api, unix_time: u64) -> serde_json::Result<Bytes> {
+    let (mut translator, mut deltas) = (Translator::new(api, api, unix_time, true)?, Vec::new());
+    translator.decoder.decode(body, &mut deltas)?;
+    Ok([translator.encode(deltas), translator.end()].concat().into())
+}
+
+/// Rewrites a stream's events in another API.
+#[derive(Debug)]
+pub(crate) struct Translator {
+    decoder: Decoder,
+    encoder: Encoder,
+}
+
+impl Translator {
+    pub fn new(from: Api, to: Api, unix_time: u64, shows_usage: bool) -> serde_json::Result<Self> {
+        Ok(Self { decoder: Decoder::new(from), encoder: Encoder::new(to, unix_time, shows_usage)? })
+    }
+
+    /// What the caller gets for a run of whole events.
+    pub fn translate(&mut self, run: &[u8]) -> serde_json::Result<Bytes> {
+        let mut deltas = Vec::new();
+        self.decoder.decode_run(run, &mut deltas)?;
+        let is_keep_alive = deltas.is_empty() && sse::events(run).any(|event| event.is_keep_alive());
+        Ok(if is_keep_alive { sse::KEEP_ALIVE } else { self.encode(deltas) })
+    }
+
+    fn encode(&mut self, deltas: Vec<Delta>) -> Bytes {
+        let mut out = Vec::new();
+        deltas.into_iter().for_each(|delta| self.encoder.encode(delta, &mut out));
+        out.into()
+    }
+
+    /// The events that close a whole stream.
+    pub fn end(&mut self) -> Bytes {
+        let mut out = Vec::new();
+        self.encoder.end(&mut out);
+        out.into()
+    }
+}
+
+/// Content in either protocol: a string, or a list of parts.
+enum Content<'a, P> {
+    /// As JSON text.
+    Text(&'a str),
+    Parts(Vec<P>),
+}
+
+impl<'a, P: Deserialize<'a>> Content<'a, P> {
+    fn read(content: Option<&'a RawValue>) -> serde_json::Result<Self> {
+        match content.map(RawValue::get) {
+            None => Ok(Self::Parts(Vec::new())),
+            Some(text) if text.starts_with('"') => Ok(Self::Text(text)),
+            Some(parts) => serde_json::from_str(parts).map(Self::Parts),
+        }
+    }
+}
+
+/// A JSON string's text between its quotes, escapes and all.
+fn inside(string: &str) -> &str {
+    string.strip_prefix('"').and_then(|string| string.strip_suffix('"')).unwrap_or_default()
+}
