@@ -25,6 +25,9 @@ pub(super) struct Site {
     headers: HeaderMap,
 }
 
+/// A provider that can count tokens, with its name for the model.
+pub(super) type Counter = (Site, Arc<str>);
+
 impl Site {
     pub fn new(home: &Home, slot: usize, headers: HeaderMap) -> Self {
         Self { endpoint: home.settings.endpoints[slot].clone(), client: home.clients[slot].clone(), headers }

@@ -7,18 +7,26 @@ mod call;
 mod complete;
 mod embed;
 mod errands;
+#[cfg(feature = "redis")]
+mod jobs;
 mod messages;
+#[cfg(feature = "redis")]
+mod order;
 mod permit;
 mod provider;
 mod reply;
 mod reply_stream;
 mod router;
 mod shared;
+#[cfg(feature = "redis")]
+mod sharing;
 #[cfg(all(test, feature = "testing"))]
 mod simulation;
 mod spend;
 mod supervisor;
 mod table;
+#[cfg(feature = "redis")]
+mod worker;
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -34,7 +42,11 @@ pub(crate) use complete::FORWARDED;
 pub use complete::{Complete, CompleteStream};
 pub use embed::{Embed, Embeddings};
 pub use errands::{CountTokens, StoredResponse, TokenCount};
+#[cfg(feature = "redis")]
+pub use jobs::{GetJob, Submit};
 pub use messages::{GetCostReport, GetStatus, Shutdown};
+#[cfg(all(feature = "gateway", feature = "redis"))]
+pub(crate) use order::Order;
 pub use reply::{Cached, Reply};
 pub use reply_stream::{ReplyStream, SseStream, StreamEvent};
 pub use router::Router;

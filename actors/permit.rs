@@ -33,6 +33,9 @@ pub(super) struct Permit {
     pub meter: Meter,
     /// Hints that the provider was not sent.
     pub left_out: Vec<String>,
+    /// Its share of the limits that hold across routers.
+    #[cfg(feature = "redis")]
+    pub booking: Option<crate::store::redis::Booking>,
     ticket: Ticket,
     reservation: Reservation,
     purpose: Purpose,
@@ -48,6 +51,8 @@ impl Permit {
             provider,
             meter,
             left_out: Vec::new(),
+            #[cfg(feature = "redis")]
+            booking: None,
             ticket,
             reservation,
             purpose,
@@ -63,6 +68,11 @@ impl Permit {
 
     pub fn api(&self) -> Api {
         self.ticket.api
+    }
+
+    #[cfg(feature = "redis")]
+    pub fn reserved_tokens(&self) -> u64 {
+        self.ticket.reserved.total_tokens()
     }
 
     pub fn reservation(&self) -> &Reservation {
@@ -138,6 +148,12 @@ impl Permit {
                 rest: self.meter.rest,
                 at: now,
             };
+            #[cfg(feature = "redis")]
+            if let Some(mut booking) = self.booking.take() {
+                booking.used = failure
+                    .is_none_or(|failure| failure.delivery != Delivery::Unsent)
+                    .then(|| attempt.usage.total_tokens());
+            }
             let call = self.sent_at.map(|_| attempt.clone());
             self.provider.tell(Outcome { ticket: self.ticket.clone(), reserved: self.reservation.usd, report, call });
         }

@@ -98,7 +98,13 @@ pub(super) enum Progress {
     LeftQueue(Arc<str>, Place),
     Began(Ticket, FirstContent),
     Waiting(Ticket, oneshot::Sender<RaceSlot>),
-    RaceEnded { model: Arc<str>, was_won: bool },
+    RaceEnded {
+        model: Arc<str>,
+        was_won: bool,
+    },
+    /// Another router has been told to leave this model alone until then.
+    #[cfg(feature = "redis")]
+    RestsElsewhere(Arc<str>, Instant),
 }
 
 /// The Supervisor's call to check on the provider, at no cost.
@@ -208,7 +214,7 @@ impl Provider {
 
     /// Adds the money to a ticket. A budget may have run out while its request waited.
     fn permit(&mut self, ticket: Ticket, waiter: &Waiter, now: Instant) -> Result<Box<Permit>, Refusal> {
-        let reservation =
+        let mut reservation =
             self.spend.quote(&ticket.model, &ticket.reserved, waiter.committed, now).inspect_err(|_| {
                 let failure = Some(Failure::new(Verdict::Abandoned, Delivery::Unsent, "over budget"));
                 self.account.report(
@@ -217,8 +223,19 @@ impl Provider {
                     now,
                 );
             })?;
-        self.spend.reserve(reservation.usd);
+        self.spend.reserve(&mut reservation);
         Ok(Permit::new(self.handle.clone(), ticket, reservation, waiter.purpose))
+    }
+
+    /// Tells the other routers of a rest that this call brought.
+    #[cfg(feature = "redis")]
+    fn share_rest(&self, Outcome { ticket, report, .. }: &Outcome, now: Instant) {
+        let is_throttled = report.failure.as_ref().is_some_and(|failure| failure.verdict == Verdict::Throttled);
+        if let Some(redis) = self.shared.redis.as_ref().filter(|_| is_throttled || report.rest.is_some())
+            && let Some(until) = self.account.rest_of(&ticket.model, now)
+        {
+            redis.quota.note_rest(&self.handle.endpoint().name, &ticket.model, until);
+        }
     }
 
     fn publish(&mut self, now: Instant) {
@@ -267,6 +284,8 @@ impl Handler<Outcome> for Provider {
     fn handle(&mut self, outcome: Outcome, context: &mut Context<Self>) {
         self.step(context, |provider, now| {
             provider.account.report(&outcome.ticket, &outcome.report, now);
+            #[cfg(feature = "redis")]
+            provider.share_rest(&outcome, now);
             provider.spend.settle(outcome.reserved, outcome.call.as_ref());
             let is_request = outcome.call.is_some_and(|call| call.purpose != Purpose::Probe);
             outcome.report.answered_after.filter(|_| is_request).inspect(|after| provider.handle.note_latency(*after));
@@ -286,6 +305,8 @@ impl Handler<Progress> for Provider {
             }
             Progress::Waiting(ticket, entrant) => account.enter_race(&ticket, entrant, now),
             Progress::RaceEnded { model, was_won } => account.race_ended(&model, was_won, now),
+            #[cfg(feature = "redis")]
+            Progress::RestsElsewhere(model, until) => account.rest(&model, until, now),
         });
     }
 }

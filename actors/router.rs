@@ -13,7 +13,7 @@ use super::{
     call::{Call, Home},
     complete::Options,
     contained,
-    errands::Site,
+    errands::{Counter, Site},
     now,
     provider::{Republish, Standing},
     supervisor::Stop,
@@ -144,8 +144,8 @@ impl Router {
         Ok(candidates.iter().map(|one| Seat::new(one.index, route.targets[one.index].provider.endpoint())).collect())
     }
 
-    /// A request to count tokens, and the providers that can count them, each with its name for the model.
-    pub(super) fn token_counters(&mut self, message: Complete) -> Result<(Request, Vec<(Site, Arc<str>)>), Error> {
+    /// A request to count tokens, and the providers that can count them.
+    pub(super) fn token_counters(&mut self, message: Complete) -> Result<(Request, Vec<Counter>), Error> {
         let (request, options) = message.into_parts(false)?;
         let route = self.wiring.table.route(&request.model)?.clone();
         let seats = self.seats(&route, &request, &options)?;
@@ -159,6 +159,14 @@ impl Router {
         let counters =
             counters.map(|target| (site(target), target.model.as_ref().unwrap_or(&request.model).clone())).collect();
         Ok((request, counters))
+    }
+
+    /// Reads a request and makes sure that some provider could take it.
+    #[cfg(feature = "redis")]
+    pub(super) fn check(&mut self, message: Complete) -> Result<(Request, Options), Error> {
+        let (request, options) = message.into_parts(false)?;
+        let route = self.wiring.table.route(&request.model)?.clone();
+        self.seats(&route, &request, &options).map(|_| (request, options))
     }
 
     fn next_step(&mut self, plan: &mut Plan, route: &Route, model: &str) -> Step {
@@ -247,6 +255,7 @@ impl Handler<GetStatus> for Router {
                 providers: providers.into_iter().flatten().collect(),
                 routes: table.names(),
                 ledger_error: shared.ledger.error(),
+                redis: shared.redis_status(),
             }
         })
     }

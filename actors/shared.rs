@@ -11,11 +11,11 @@ use rand::{SeedableRng, rngs::SmallRng};
 
 use super::Router;
 use crate::{
-    config::Config,
+    config::{ConfigError, Settings},
     policy::{Allowance, Purse},
     store::{Buffers, Cache, Ledger, lock, today},
     telemetry::Telemetry,
-    types::Usd,
+    types::{RedisStatus, Usd},
 };
 
 /// About 100,000 ids. One that is forgotten is found again by asking.
@@ -30,6 +30,8 @@ pub(crate) struct Shared {
     pub(super) cache: Option<Arc<Cache>>,
     /// Who holds each recent response or file.
     pub(super) pins: LazyLock<moka::sync::Cache<String, Arc<str>>>,
+    #[cfg(feature = "redis")]
+    pub(super) redis: Option<super::sharing::Sharing>,
     pub(super) telemetry: Telemetry,
     pub buffers: Buffers,
     routers: Mutex<Vec<Addr<Router>>>,
@@ -40,9 +42,11 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(config: &Config, ledger: Ledger, rng: SmallRng) -> Self {
+    pub(super) fn new(settings: &Settings, rng: SmallRng) -> Result<Self, ConfigError> {
+        let config = &settings.config;
+        let ledger = Ledger::open(config.ledger_path().as_deref())?;
         let purse = Purse::new(config.budget.daily_usd.map(Usd::from_dollars), today(), ledger.spent(today(), None));
-        Self {
+        Ok(Self {
             retries: Allowance::for_retries(config.retry.budget).into(),
             hedges: Allowance::for_hedges(config.hedge.as_ref().map_or(0.0, |hedge| hedge.budget)).into(),
             purse: purse.into(),
@@ -52,6 +56,8 @@ impl Shared {
                 let pins = moka::sync::Cache::builder().max_capacity(PINS_BYTES).eviction_policy(EvictionPolicy::lru());
                 pins.weigher(|id: &String, _| u32::try_from(id.len() + 200).unwrap_or(u32::MAX)).build()
             }),
+            #[cfg(feature = "redis")]
+            redis: super::sharing::Sharing::new(settings)?,
             telemetry: Telemetry::default(),
             buffers: Buffers::new(config.queue.max_buffered),
             routers: Mutex::default(),
@@ -59,7 +65,14 @@ impl Shared {
             serial: AtomicU64::new(0),
             running: AtomicUsize::new(0),
             is_stopping: AtomicBool::new(false),
-        }
+        })
+    }
+
+    pub(super) fn redis_status(&self) -> Option<RedisStatus> {
+        #[cfg(feature = "redis")]
+        return self.redis.as_ref().map(|redis| redis.quota.status());
+        #[cfg(not(feature = "redis"))]
+        None
     }
 
     /// Makes a Router known, and gives it randomness of its own.

@@ -19,6 +19,20 @@ const OTHERS: &str = "(other)";
 pub(super) struct Reservation {
     pub tariff: Tariff,
     pub usd: Usd,
+    /// All that this process has spent and reserved at the provider today, with this.
+    #[cfg(feature = "redis")]
+    pub position: Usd,
+}
+
+impl Reservation {
+    fn new(tariff: Tariff, usd: Usd) -> Self {
+        Self {
+            tariff,
+            usd,
+            #[cfg(feature = "redis")]
+            position: Usd::ZERO,
+        }
+    }
 }
 
 pub(super) struct Spend {
@@ -28,15 +42,26 @@ pub(super) struct Spend {
     purse: Purse,
     per_request: Option<Usd>,
     has_budget: bool,
+    /// The provider's place in the settings.
+    #[cfg(feature = "redis")]
+    slot: usize,
+    /// The day of the start, and what the ledger had for it.
+    #[cfg(feature = "redis")]
+    inherited: (i64, Usd),
     /// Since the start.
     by_model: BTreeMap<Arc<str>, Totals>,
 }
 
 impl Spend {
     pub fn new(shared: Arc<Shared>, settings: &Arc<Settings>, endpoint: Arc<Endpoint>) -> Self {
+        let spent = shared.ledger.spent(today(), Some(&endpoint.name));
         Self {
+            #[cfg(feature = "redis")]
+            slot: settings.endpoints.iter().position(|other| other.name == endpoint.name).unwrap_or_default(),
+            #[cfg(feature = "redis")]
+            inherited: (today(), spent),
             prices: Prices::new(settings.clone(), endpoint.clone()),
-            purse: Purse::new(endpoint.daily_budget, today(), shared.ledger.spent(today(), Some(&endpoint.name))),
+            purse: Purse::new(endpoint.daily_budget, today(), spent),
             per_request: settings.config.budget.per_request_usd.map(Usd::from_dollars),
             has_budget: settings.has_budget_over(&endpoint),
             by_model: endpoint.models.values().map(|model| (model.clone(), Totals::default())).collect(),
@@ -55,7 +80,7 @@ impl Spend {
     ) -> Result<Reservation, Refusal> {
         let tariff = self.prices.tariff(model, now);
         if !self.has_budget {
-            return Ok(Reservation { tariff, usd: Usd::ZERO });
+            return Ok(Reservation::new(tariff, Usd::ZERO));
         }
         let (usd, day) = (tariff.price(usage).ok_or(Refusal::Unpriced)?, today());
         let resets = Some(now + until_tomorrow());
@@ -68,19 +93,34 @@ impl Spend {
         let mut objections = objections.into_iter().filter(|_| usd > Usd::ZERO);
         let objection =
             objections.find_map(|(kind, limit, resets)| Some(Refusal::OverBudget { kind, limit: limit?, resets }));
-        objection.map_or(Ok(Reservation { tariff, usd }), Err)
+        let has_room =
+            || usd == Usd::ZERO || (self.purse.has_room(usd, day) && lock(&self.shared.purse).has_room(usd, day));
+        objection
+            .or_else(|| (!has_room()).then_some(Refusal::BudgetReserved))
+            .map_or(Ok(Reservation::new(tariff, usd)), Err)
     }
 
     /// Probes are counted, and no budget stops them: they cost next to nothing, and an outage must be able to end.
     pub fn quote_probe(&mut self, model: &Arc<str>, now: Instant) -> Reservation {
-        Reservation { tariff: self.prices.tariff(model, now), usd: Usd::ZERO }
+        Reservation::new(self.prices.tariff(model, now), Usd::ZERO)
     }
 
-    pub fn reserve(&mut self, usd: Usd) {
-        if usd > Usd::ZERO {
-            self.purse.reserve(usd);
-            lock(&self.shared.purse).reserve(usd);
+    pub fn reserve(&mut self, reservation: &mut Reservation) {
+        if reservation.usd > Usd::ZERO {
+            self.purse.reserve(reservation.usd);
+            lock(&self.shared.purse).reserve(reservation.usd);
+            #[cfg(feature = "redis")]
+            (reservation.position = self.share_position());
         }
+    }
+
+    /// Tells the other routers what this process has committed today. Earlier runs have told them their own.
+    #[cfg(feature = "redis")]
+    fn share_position(&self) -> Usd {
+        let (day, (first_day, inherited)) = (today(), self.inherited);
+        let position = self.purse.committed(day) - if day == first_day { inherited } else { Usd::ZERO };
+        self.shared.redis.iter().for_each(|redis| redis.quota.note_position(self.slot, position));
+        position
     }
 
     /// Gives back what was `reserved`, and books the `call` if it was made.
@@ -88,6 +128,12 @@ impl Spend {
         let (cost, day) = (call.and_then(|call| call.cost.usd()).unwrap_or_default(), today());
         self.purse.settle(reserved, cost, day);
         lock(&self.shared.purse).settle(reserved, cost, day);
+        #[cfg(feature = "redis")]
+        if let Some(redis) = &self.shared.redis {
+            self.share_position();
+            let probe = call.filter(|call| call.purpose == crate::types::Purpose::Probe);
+            probe.inspect(|probe| redis.quota.note_call(self.slot, &probe.model, probe.usage.total_tokens()));
+        }
         if let Some(call) = call {
             let (model, totals) = (self.label(call), Totals::of_call(call.usage, call.cost, call.duration));
             *self.by_model.entry(model.clone()).or_default() += totals;

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     config::{Config, ConfigError, Settings},
     policy::PROBE_TIMEOUT,
-    store::{Ledger, Prices, Tariff},
+    store::{Prices, Tariff},
     types::{Failure, spoken},
     upstream::{Answered, Client, Exchange, Remote, Trust},
     wire::{Request, codec},
@@ -51,8 +51,7 @@ impl Prepared {
         check_prices(&settings).map_err(locate)?;
         let remotes = settings.endpoints.iter().map(|endpoint| Remote::new(endpoint.clone(), &trust));
         let remotes = remotes.collect::<Result<_, _>>().map_err(locate)?;
-        let ledger = Ledger::open(config.ledger_path().as_deref()).map_err(locate)?;
-        Ok(Self { shared: Arc::new(Shared::new(config, ledger, rng)), remotes, settings })
+        Ok(Self { shared: Arc::new(Shared::new(&settings, rng).map_err(locate)?), remotes, settings })
     }
 }
 
@@ -122,7 +121,13 @@ impl Supervisor {
         let (stopping, has_stopped) = watch::channel(false);
         let supervisor = context.run(Self { shared: shared.clone(), table: table.clone(), has_stopped: stopping });
         let wiring = Wiring { shared, table, supervisor, has_stopped };
-        (Router::launch(wiring.clone()), wiring)
+        let router = Router::launch(wiring.clone());
+        #[cfg(feature = "redis")]
+        {
+            super::sharing::pass_on_rests(&wiring.shared, wiring.table.clone());
+            actix_rt::spawn(super::worker::work(wiring.shared.clone(), router.clone()));
+        }
+        (router, wiring)
     }
 }
 
@@ -172,6 +177,10 @@ impl Handler<Shutdown> for Supervisor {
             let _ = timeout(Duration::from_secs(1), idle()).await;
             join_all(table.providers.iter().map(|provider| provider.status())).await;
             table.providers.iter().for_each(|provider| provider.tell(Stop));
+            #[cfg(feature = "redis")]
+            if let Some(redis) = &shared.redis {
+                redis.quota.flush().await;
+            }
             let _ = tokio::task::spawn_blocking(move || shared.ledger.close()).await;
             supervisor.do_send(Stop);
         })

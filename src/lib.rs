@@ -15,7 +15,7 @@
 //! ```
 //!
 //! The feature `testing` adds a fake provider for rehearsing outages, `gateway` an HTTP server in front of the actors,
-//! and `cli`, which is on by default, the `understudy` command.
+//! `redis` shared limits and a durable queue, and `cli`, which is on by default, the `understudy` command.
 
 #[path = "../actors/mod.rs"]
 mod actors;
@@ -45,7 +45,12 @@ pub use config::{Config, ConfigError, ProviderConfig};
 pub use system::Understudy;
 pub use types::{
     Attempt, BreakerState, Cost, CostReport, CostRow, Error, ErrorKind, FinishReason, Health, ModelStatus, Priority,
-    ProviderStatus, Purpose, Race, Status, ToolCall, Totals, Usage, Usd, Verdict,
+    ProviderStatus, Purpose, Race, RedisStatus, Status, ToolCall, Totals, Usage, Usd, Verdict,
+};
+#[cfg(feature = "redis")]
+pub use {
+    actors::{GetJob, Submit},
+    types::{Job, JobState},
 };
 
 #[cfg(doctest)]

@@ -127,11 +127,20 @@ impl Flight {
     }
 }
 
+type Admission = Result<Box<Permit>, Refusal>;
+
 /// An `Admit` that has not been answered. Dropping it gives up its place in the queue.
 pub(super) struct Asking {
     pub seat: usize,
-    answer: oneshot::Receiver<Result<Box<Permit>, Refusal>>,
+    answer: Answer,
     queued: Option<(Arc<Handle>, Arc<str>, Place)>,
+}
+
+enum Answer {
+    FromProvider(oneshot::Receiver<Admission>),
+    /// The Provider has given its permit, and the limits that routers share have yet to.
+    #[cfg(feature = "redis")]
+    FromRedis(LocalBoxFuture<'static, Admission>),
 }
 
 impl Asking {
@@ -139,14 +148,23 @@ impl Asking {
         let (reply, answer) = oneshot::channel();
         let queued = ask.waits_until.map(|_| (provider.clone(), ask.model.clone(), ask.place));
         provider.tell(Admit(ask, Waiter { reply, purpose, committed }));
-        Self { seat, answer, queued }
+        Self { seat, answer: Answer::FromProvider(answer), queued }
+    }
+
+    #[cfg(feature = "redis")]
+    pub fn redis(seat: usize, booking: impl Future<Output = Admission> + 'static) -> Self {
+        Self { seat, answer: Answer::FromRedis(booking.boxed_local()), queued: None }
     }
 
     /// `None` if the Provider dropped the question.
-    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Box<Permit>, Refusal>>> {
-        let answer = std::task::ready!(self.answer.poll_unpin(cx));
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Admission>> {
+        let answer = std::task::ready!(match &mut self.answer {
+            Answer::FromProvider(answer) => answer.poll_unpin(cx).map(Result::ok),
+            #[cfg(feature = "redis")]
+            Answer::FromRedis(booking) => booking.poll_unpin(cx).map(Some),
+        });
         self.queued = None;
-        Poll::Ready(answer.ok())
+        Poll::Ready(answer)
     }
 }
 

@@ -3,6 +3,8 @@
 //! [`search`] finds the provider that answers. A plain reply is then handed over, and a stream is passed on by
 //! [`relay`]. Whatever a call holds is given back when it is dropped, so it may be cancelled at any await.
 
+#[cfg(feature = "redis")]
+mod booking;
 mod caching;
 mod flight;
 mod holder;

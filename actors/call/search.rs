@@ -19,7 +19,7 @@ use super::{
 use crate::{
     actors::{now, permit::Permit, router::Failover},
     config::HedgeAfter,
-    policy::{Ask, Place, Refusal, Step},
+    policy::{Ask, Need, Place, Refusal, Step},
     store::lock,
     types::{Delivery, Error, ErrorKind, Failure, Purpose, Scope, Usd, Verdict, one_line},
     upstream::{Answered, Exchange},
@@ -62,6 +62,11 @@ impl Call {
                 return end;
             }
             let needs_step = match self.next_happening(&mut search, timer.as_mut()).await {
+                #[cfg(feature = "redis")]
+                Happening::Answer(seat, Ok(permit)) if self.needs_booking(seat, &permit) => {
+                    search.askings = self.book(seat, permit, search.wait_ends.take().is_some());
+                    false
+                }
                 Happening::Answer(seat, Ok(permit)) => !self.take_off(seat, permit, &mut search),
                 Happening::Answer(seat, Err(refusal)) => {
                     self.plan.refused(seat, refusal);
@@ -125,7 +130,8 @@ impl Call {
             api: target.provider.endpoint().api_for(self.request.api).unwrap_or_default(),
             model: target.model.as_ref().unwrap_or(&self.request.model).clone(),
             place: Place::new(self.options.priority, is_race, self.running.serial),
-            need: seat.need,
+            // One who waits has nowhere else to go.
+            need: seat.need.max(waits_until.map_or(Need::Ordinary, |_| Need::LastChoice)),
             input_tokens: self.request.input_tokens,
             output_cap: self.request.output_cap,
             counts: !seat.has_failed,
@@ -276,6 +282,10 @@ impl Call {
     /// Books a failed attempt, and says that the search goes on, unless nothing may follow this failure.
     fn lose(&mut self, index: usize, mut failure: Failure, search: &mut Search) -> Result<bool, Error> {
         let mut flight = self.flights.remove(index);
+        // What was not found is more likely the file or the response that the request names.
+        if failure.scope == Scope::UnknownModel && self.request.stored.is_some() {
+            failure.verdict = Verdict::CannotServe;
+        }
         // A model that the settings list is one that the provider ought to know.
         if failure.scope == Scope::UnknownModel && self.target(flight.seat).model.is_some() {
             failure.scope = Scope::Model;

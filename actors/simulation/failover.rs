@@ -146,6 +146,30 @@ fn some_things_are_never_repeated() {
 }
 
 #[test]
+fn a_missing_file_or_the_wrong_endpoint_takes_no_model_out() {
+    World::run(&[""], "[retry]\nmax_attempts = 1", async |world, [a, ..]| {
+        a.script.queue([Behaviour::error(404, "File not found"), Behaviour::error(403, "not for embeddings")]);
+        let with_file =
+            hello().message(json!({"role": "user", "content": [{"type": "file", "file": {"file_id": "f"}}]}));
+        assert_eq!(world.error(with_file).await.0.http_status(), 404);
+        world.router.send(crate::Embed::new("chat", ["a"])).await.unwrap().unwrap_err();
+        assert_eq!((world.status(0).await.health, a.seen(Received::is_probe).len()), (Health::Healthy, 0));
+    });
+}
+
+#[test]
+fn all_who_waited_out_an_outage_start_as_soon_as_it_ends() {
+    World::run(&[""], "", async |world, [a, ..]| {
+        a.set(down());
+        let mend = async {
+            sleep(secs(0.9)).await;
+            a.set_for_requests(well().delay(secs(5.0)));
+        };
+        assert!(slowest(&tokio::join!(world.traffic(12, 0.01, |_| hello()), mend).0) < 6.5);
+    });
+}
+
+#[test]
 fn a_deadline_ends_the_request_and_blames_nobody() {
     World::run(&[""], "", async |world, [a, ..]| {
         a.set_for_requests(Behaviour::hang());

@@ -35,6 +35,19 @@ fn a_waiter_is_served_at_the_very_end_of_its_wait_or_told_as_soon_as_it_is_displ
 }
 
 #[test]
+fn waiting_for_one_provider_covers_its_short_rests_and_keeps_earlier_ones_in_play() {
+    World::run(
+        &["max_concurrent = 1", "rpm = 2\non_limit = 'wait'", ""],
+        "[queue]\nmax_wait = '10s'",
+        async |world, [a, b, _]| {
+            a.set(well().delay(secs(2.0)));
+            b.script.queue([Behaviour::throttle(secs(1.0))]);
+            assert_eq!(sources(&world.traffic(3, 0.6, |_| hello()).await).matches(['a', 'b']).count(), 3);
+        },
+    );
+}
+
+#[test]
 fn a_burst_fills_the_queues_of_all_providers() {
     World::run(&["rpm = 600", "rpm = 1200"], "[queue]\nmax_wait = '10s'", async |world, _| {
         let sources = sources(&world.traffic(400, 0.0, |_| hello()).await);

@@ -116,7 +116,10 @@ fn cut_streams_and_requests_that_act_or_name_state_are_never_cached() {
         world.stream(hello().stream()).await.1.unwrap_err();
         assert_eq!(world.stream(hello().stream()).await.1.unwrap().cached(), None);
         for _ in 0..2 {
-            for request in [hello().field("background", true), hello().message(serde_json::json!({"file_id": "f"}))] {
+            for request in [
+                hello().field("background", true),
+                hello().message(serde_json::json!({"content": [{"file": {"file_id": "f"}}]})),
+            ] {
                 assert_eq!(world.send(request).await.0.unwrap().cached(), None);
             }
         }

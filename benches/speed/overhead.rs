@@ -16,7 +16,7 @@ const ROUNDS: usize = 7;
 fn conversation(bytes: usize) -> Bytes {
     let line = "Größe matters: \"quote\" it,\tthen\nexplain why 2 < 3 in plain words. ";
     let turn = |n: usize| json!({"role": (["user", "assistant"][n % 2]), "content": line.repeat(12)});
-    json!({"messages": (0..bytes.div_ceil(1000)).map(turn).collect::<Vec<_>>(), "model": "chat"}).to_string().into()
+    json!({"messages": (0..bytes.div_ceil(1000) | 1).map(turn).collect::<Vec<_>>(), "model": "chat"}).to_string().into()
 }
 
 /// Microseconds of CPU for each call, with `callers` making `each` calls at a time.
@@ -52,6 +52,10 @@ pub async fn run() {
         ("defaults", 20 << 20, plain.clone()),
         ("stream of 300 events", 1 << 10, plain.clone()),
         ("limits, prices, budget and ledger", 1 << 10, provider("a", &fake, limits) + &metered),
+        ("translated to Messages", 1 << 10, provider("a", &fake, "protocol = 'anthropic'")),
+        ("translated to Messages", 100 << 10, provider("a", &fake, "protocol = 'anthropic'")),
+        ("translated to Messages", 2 << 20, provider("a", &fake, "protocol = 'anthropic'")),
+        ("translated to Messages", 20 << 20, provider("a", &fake, "protocol = 'anthropic'")),
         ("breaker open", 1 << 10, provider("z", &broken, "") + &plain),
         ("500 providers", 1 << 10, many),
         ("cache hit", 1 << 10, plain + "[cache]\nfresh_for = '1h'"),
@@ -63,6 +67,7 @@ pub async fn run() {
             (Understudy::start(Config::from_toml(&settings).unwrap()).unwrap(), name.starts_with("stream"));
         fake.set(match is_stream {
             true => Behaviour::events([(0..300).map(|n| format!("data: {}\n\n", json!({"id": "c", "choices": [{"delta": {"content": format!("é{n} ")}}]}))).collect::<String>() + "data: [DONE]\n\n"]),
+            false if name.starts_with("translated") => Behaviour::body(200, json!({"content": [{"type": "text", "text": "word ".repeat(80)}], "usage": {"input_tokens": 250, "output_tokens": 80}}).to_string()),
             false => Behaviour::body(200, json!({"choices": [{"message": {"content": "word ".repeat(80)}}], "usage": {"prompt_tokens": 250, "completion_tokens": 80}}).to_string()),
         });
         let (router, body, client) = (

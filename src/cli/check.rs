@@ -23,6 +23,7 @@ pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
     // Each call must show one provider's own answer, and a running gateway may hold the ledger.
     (config.retry.max_attempts, config.cache, config.hedge, config.budget) = (1, None, None, Budget::default());
     (config.queue.outage_wait, config.health.probe) = (Duration::ZERO, false);
+    config.redis = None;
     config.providers.iter_mut().for_each(|provider| provider.daily_budget_usd = None);
 
     let router = Understudy::start(config)?.router();

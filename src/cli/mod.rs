@@ -1,5 +1,6 @@
 //! The `understudy` command. Results go to stdout, and everything else to stderr.
 
+mod batch;
 mod check;
 mod demo;
 mod report;
@@ -30,6 +31,8 @@ struct Arguments {
 enum Command {
     /// Run the HTTP gateway until SIGTERM or Ctrl-C
     Serve(SettingsFile),
+    /// Answer a file of requests within the limits; run it again to resume
+    Batch(batch::Arguments),
     /// Try every provider and model with a few tiny real calls, which cost a few tokens each
     Check(SettingsFile),
     /// Watch failover at work against fake providers; needs no key and no network
@@ -55,6 +58,9 @@ enum Failure {
     Io(#[from] io::Error),
     #[error(transparent)]
     Request(#[from] crate::Error),
+    /// A mistake in an argument, or in a file that one names.
+    #[error("{0}")]
+    Usage(String),
     #[error("{0}")]
     Other(String),
 }
@@ -63,6 +69,7 @@ enum Failure {
 pub fn run() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Serve(settings) => block_on(serve::run(&settings)),
+        Command::Batch(arguments) => block_on(batch::run(&arguments)),
         Command::Check(settings) => block_on(check::run(&settings)),
         Command::Demo => block_on(demo::run()),
         Command::Report { settings, json } => report::run(&settings, json),
@@ -72,7 +79,8 @@ pub fn run() -> ExitCode {
         Err(Failure::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(failure) => {
             eprintln!("error: {failure}");
-            let is_mistake = matches!(failure, Failure::Settings(_) | Failure::Gateway(GatewayError::Config(_)));
+            let is_mistake =
+                matches!(failure, Failure::Settings(_) | Failure::Usage(_) | Failure::Gateway(GatewayError::Config(_)));
             ExitCode::from(if is_mistake { 2 } else { 1 })
         }
     }

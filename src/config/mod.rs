@@ -6,6 +6,7 @@ mod key;
 mod presets;
 mod provider;
 mod proxy;
+mod redis;
 mod sections;
 mod settings;
 mod units;
@@ -17,6 +18,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use self::redis::Redis;
 pub(crate) use endpoint::Endpoint;
 pub use error::ConfigError;
 use error::Source;
@@ -77,6 +79,8 @@ pub struct Config {
     pub cache: Option<Cache>,
     /// Limits on spend, and where it is recorded.
     pub budget: Budget,
+    /// Limits shared with other routers, and the durable queue. Off unless set, and needs the feature `redis`.
+    pub redis: Option<Redis>,
     /// Prices by the provider's name for a model. They come before the built-in table.
     pub prices: BTreeMap<String, Price>,
     #[serde(skip)]
@@ -133,15 +137,16 @@ impl Config {
         set.map(Into::into).or_else(|| self.variables.get(name).cloned())
     }
 
-    fn beside_file(&self, path: &Path) -> PathBuf {
+    pub(crate) fn beside_file(&self, path: &Path) -> PathBuf {
         let folder = self.source.as_ref().and_then(|source| source.path.as_deref()?.parent());
         folder.map_or_else(|| path.into(), |folder| folder.join(path))
     }
 
-    /// Where spend is recorded: at `ledger`, or beside the settings file if there is a daily budget to uphold.
+    /// Where spend is recorded: at `ledger`, or beside the settings file if there is a budget and no Redis to keep it.
     pub(crate) fn ledger_path(&self) -> Option<PathBuf> {
         let daily = self.budget.daily_usd.is_some() || self.providers.iter().any(|p| p.daily_budget_usd.is_some());
-        let default = (daily || self.budget.per_request_usd.is_some()).then_some(Path::new("understudy.ledger"));
+        let has_budget = daily || self.budget.per_request_usd.is_some();
+        let default = (has_budget && self.redis.is_none()).then_some(Path::new("understudy.ledger"));
         self.budget.ledger.as_deref().or(default).map(|path| self.beside_file(path))
     }
 }

@@ -69,7 +69,7 @@ pub(super) fn amount(setting: &str, number: impl Into<Option<f64>>) -> Result<()
     require(number.into().is_none_or(|number| (0.0..=1e12).contains(&number)), setting, "a number, 0 or more")
 }
 
-fn span(setting: &str, time: Duration) -> Result<(), ConfigError> {
+pub(super) fn span(setting: &str, time: Duration) -> Result<(), ConfigError> {
     require((Duration::from_millis(1)..=LONGEST).contains(&time), setting, "between 1 ms and a year")
 }
 
@@ -112,6 +112,7 @@ fn check_sections(config: &Config) -> Result<(), ConfigError> {
     span_or_zero("queue.outage_wait", queue.outage_wait)?;
     amount("budget.daily_usd", budget.daily_usd)?;
     amount("budget.per_request_usd", budget.per_request_usd)?;
+    config.redis.iter().try_for_each(|redis| redis.check(config))?;
     if let Some(hedge) = &config.hedge {
         amount("hedge.budget", hedge.budget)?;
         if let HedgeAfter::Fixed(after) = hedge.after {

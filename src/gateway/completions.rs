@@ -17,12 +17,12 @@ use futures_util::{FutureExt, Stream, StreamExt, future::ready as now_ready, str
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::{
-    door::credentials,
+    door::identity,
     respond::{ATTEMPTS, JSON, PROVIDER, Problem},
 };
 use crate::{
-    Cached, Complete, Error, Priority, Router, SseStream, actors::FORWARDED, config::parse_duration, types::Api,
-    wire::sse::KEEP_ALIVE,
+    Attempt, Cached, Complete, Error, Priority, Router, SseStream, actors::FORWARDED, config::parse_duration,
+    types::Api, wire::sse::KEEP_ALIVE,
 };
 
 /// Proxies in front close a connection that is silent for much longer.
@@ -41,7 +41,7 @@ pub(super) async fn answer(
         return Box::pin(stream(router, api, message)).await;
     }
     let reply = router.send(message).await??;
-    let mut response = labelled(reply.provider(), reply.attempts().len(), reply.cached());
+    let mut response = labelled(reply.provider(), reply.attempts(), reply.cached());
     if let Some(cost) = reply.cost().usd() {
         response.insert_header((COST, cost.as_dollars().to_string()));
     }
@@ -58,8 +58,7 @@ pub(super) async fn count_tokens(
     Ok(HttpResponse::Ok().insert_header(estimated).json(serde_json::json!({"input_tokens": count.input_tokens})))
 }
 
-fn with_options(mut message: Complete, headers: &HeaderMap) -> Result<Complete, Error> {
-    let mut has_credential = false;
+pub(super) fn with_options(mut message: Complete, headers: &HeaderMap) -> Result<Complete, Error> {
     for (name, value) in headers {
         let wrong = |expected: &str| Error::invalid(format!("`{name}` must be {expected}"));
         let text = || value.to_str().map(str::trim).map_err(|_| wrong("ASCII text"));
@@ -81,9 +80,7 @@ fn with_options(mut message: Complete, headers: &HeaderMap) -> Result<Complete, 
                     _ => message,
                 })
             }
-            "authorization" | "x-api-key" | "api-key" if !std::mem::replace(&mut has_credential, true) => {
-                message.credential(credentials(headers).collect::<Vec<_>>().join(&b'\n'))
-            }
+            "authorization" | "x-api-key" | "api-key" => message.credential(identity(headers)),
             name if FORWARDED.contains(&name) => message.header(name, value),
             _ => message,
         };
@@ -91,9 +88,13 @@ fn with_options(mut message: Complete, headers: &HeaderMap) -> Result<Complete, 
     Ok(message)
 }
 
-fn labelled(provider: &str, attempts: usize, cached: Option<Cached>) -> HttpResponseBuilder {
+fn labelled(provider: &str, attempts: &[Attempt], cached: Option<Cached>) -> HttpResponseBuilder {
     let mut response = HttpResponse::Ok();
-    response.insert_header((PROVIDER, provider)).insert_header((ATTEMPTS, attempts));
+    response.insert_header((PROVIDER, provider)).insert_header((ATTEMPTS, attempts.len()));
+    if let Some(attempt) = attempts.last().filter(|attempt| !attempt.left_out.is_empty()) {
+        let names = attempt.left_out.join(", ").chars().filter(char::is_ascii).take(1024).collect::<String>();
+        response.insert_header(("x-understudy-left-out", names));
+    }
     if let Some(cached) = cached {
         response.insert_header(("x-understudy-cache", if cached == Cached::Fresh { "fresh" } else { "stale" }));
     }
@@ -111,7 +112,7 @@ async fn stream(router: &Addr<Router>, api: Api, message: Complete) -> Result<Ht
         return Ok(events(HttpResponse::Ok(), stream::once(now_ready(KEEP_ALIVE)).chain(rest.flatten_stream())));
     };
     let stream = begun?;
-    Ok(events(labelled(stream.provider(), stream.attempts().len(), stream.cached()), stream.into_sse()))
+    Ok(events(labelled(stream.provider(), stream.attempts(), stream.cached()), stream.into_sse()))
 }
 
 fn events(mut response: HttpResponseBuilder, events: impl Stream<Item = Bytes> + Unpin + 'static) -> HttpResponse {

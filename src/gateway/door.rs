@@ -60,8 +60,13 @@ impl Door {
     }
 }
 
+/// What tells one caller from another, whichever header it is in.
+pub(super) fn identity(headers: &HeaderMap) -> Vec<u8> {
+    credentials(headers).collect::<Vec<_>>().join(&b'\n')
+}
+
 /// The keys that a caller presents, in any of the headers that SDKs use.
-pub(super) fn credentials(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+fn credentials(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     let bearer = headers.get(header::AUTHORIZATION).map(|value| match value.as_bytes().split_at_checked(7) {
         Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => key.trim_ascii(),
         _ => value.as_bytes(),

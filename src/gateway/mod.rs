@@ -3,6 +3,8 @@
 mod body;
 mod completions;
 mod door;
+#[cfg(feature = "redis")]
+mod jobs;
 mod respond;
 mod routes;
 

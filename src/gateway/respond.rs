@@ -9,7 +9,6 @@ use actix_web::{
         header::{self, HeaderName, HeaderValue},
     },
 };
-use bytes::Bytes;
 
 use crate::{
     Error, ErrorKind,
@@ -88,11 +87,5 @@ fn failed(api: Api, error: &Error) -> HttpResponse {
     if kind == ErrorKind::ShuttingDown {
         response.force_close();
     }
-    response.body(error.provider_body().cloned().unwrap_or_else(|| explanation(api, error)))
-}
-
-fn explanation(api: Api, error: &Error) -> Bytes {
-    let mut body = codec::error(api, &error.to_string(), error.kind().as_str(), error.http_status());
-    body["error"]["attempts"] = serde_json::json!(error.attempts());
-    wire::json(&body)
+    response.body(codec::error_body(api, error))
 }

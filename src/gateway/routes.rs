@@ -44,8 +44,7 @@ async fn route(worker: &Worker, request: &HttpRequest, payload: Payload) -> Resu
         }
     };
     let (router, below_v1) = (&worker.router, path.strip_prefix("/v1").unwrap_or_default());
-    let api =
-        [Api::Chat, Api::Messages, Api::Embeddings, Api::Responses].into_iter().find(|api| api.path() == below_v1);
+    let api = Api::at(below_v1);
     if api.is_some() || below_v1 == "/messages/count_tokens" {
         allow(&["POST"])?;
         let body = body::read(request, payload, worker.max_body, &shared.buffers).await?;
@@ -60,6 +59,16 @@ async fn route(worker: &Worker, request: &HttpRequest, payload: Payload) -> Resu
         ["v1", "responses", id, "input_items"] => {
             allow(&["GET"]).map(|()| stored(router, request, id, "/input_items"))?.await
         }
+        #[cfg(feature = "redis")]
+        ["v1", "jobs"] => {
+            allow(&["POST"])?;
+            let body = body::read(request, payload, worker.max_body, &shared.buffers).await?;
+            Box::pin(super::jobs::submit(router, request.headers(), body)).await
+        }
+        #[cfg(feature = "redis")]
+        ["v1", "jobs", id] => allow(&["GET", "DELETE"]).map(|()| super::jobs::get(router, request, id))?.await,
+        #[cfg(feature = "redis")]
+        ["v1", "jobs", id, "cancel"] => allow(&["POST"]).map(|()| super::jobs::get(router, request, id))?.await,
         ["v1", "models"] | ["status" | "report"] => {
             allow(&["GET", "HEAD"])?;
             Ok(match path {

@@ -128,6 +128,8 @@ pub(crate) enum Refusal {
         limit: Usd,
         resets: Option<Instant>,
     },
+    /// A budget has room, but running calls have reserved it.
+    BudgetReserved,
     /// A budget applies, and the model has no price to hold against it.
     Unpriced,
 }
@@ -138,7 +140,7 @@ impl Refusal {
         match self {
             Self::Down(outage, _) => Some(outage.next_probe),
             Self::Resting(at) | Self::Limited(at) => Some(*at),
-            Self::OnTrial | Self::Busy | Self::QueueFull => Some(now),
+            Self::OnTrial | Self::Busy | Self::QueueFull | Self::BudgetReserved => Some(now),
             Self::OverBudget { resets, .. } => *resets,
             Self::Unpriced => None,
         }
@@ -163,6 +165,7 @@ impl Refusal {
                 let reset = resets.map(|at| format!(", which resets at 00:00 UTC, in {}", left(&at)));
                 format!("would pass {setting} of {limit}{}", reset.unwrap_or_default())
             }
+            Self::BudgetReserved => "has the rest of a daily budget reserved by calls that are running".into(),
             Self::Unpriced => "has no price for this model, which a budget needs: add it under `[prices]`".into(),
         }
     }

@@ -13,7 +13,7 @@ use super::{
 use crate::types::{Api, Usage};
 
 /// The guess at an answer's length until the model has given some.
-const FIRST_GUESS: u64 = 500;
+pub(crate) const FIRST_GUESS: u64 = 500;
 
 #[derive(Debug)]
 pub(super) struct Lane<W, R> {
@@ -29,6 +29,8 @@ pub(super) struct Lane<W, R> {
     pub doubt_at: Option<Instant>,
     /// The endpoints that it has been asked on, the one in doubt first.
     apis: Vec<Api>,
+    /// Whether it gives embeddings and not answers, once a success has shown which.
+    embeds: Option<bool>,
     usual_output: u64,
 }
 
@@ -45,6 +47,7 @@ impl<W, R> Lane<W, R> {
             last_asked: None,
             doubt_at: None,
             apis: Vec::new(),
+            embeds: None,
             usual_output: FIRST_GUESS,
         }
     }
@@ -58,6 +61,16 @@ impl<W, R> Lane<W, R> {
         if !self.apis.contains(&ask.api) {
             self.apis.push(ask.api);
         }
+    }
+
+    pub fn note_success(&mut self, api: Api) {
+        self.embeds = Some(api == Api::Embeddings);
+    }
+
+    /// Whether a call of this kind is one that the model is for; `None` while that is unknown.
+    pub fn is_for(&self, api: Api) -> Option<bool> {
+        let is_presumed = api != Api::Embeddings && self.last_asked.is_some();
+        self.embeds.map(|embeds| embeds == (api == Api::Embeddings)).or(is_presumed.then_some(true))
     }
 
     pub fn doubt(&mut self, api: Api) {

@@ -18,7 +18,7 @@ const MEMORY: Duration = Duration::from_millis(60_500);
 
 /// What some calls need.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Load {
+pub(crate) struct Load {
     pub calls: u64,
     pub tokens: u64,
 }
@@ -93,10 +93,16 @@ struct Pace {
     full_at: Option<Instant>,
 }
 
+/// The time between calls at `rpm`, and how many may start at once.
+pub(crate) fn pace_of(rpm: u64) -> (Duration, u32) {
+    let rpm = u32::try_from(rpm).unwrap_or(u32::MAX);
+    (Duration::from_secs(60) / rpm, (rpm / 60).max(10))
+}
+
 impl Pace {
-    fn new(rpm: u64) -> Self {
-        let rpm = u32::try_from(rpm).unwrap_or(u32::MAX);
-        Self { interval: Duration::from_secs(60) / rpm, burst: (rpm / 60).max(10), full_at: None }
+    fn new(rpm: u64, parts: u32) -> Self {
+        let (interval, burst) = pace_of(rpm);
+        Self { interval: interval * parts, burst: (burst / parts).max(1), full_at: None }
     }
 
     fn fits_at(&self, ahead: u64, now: Instant) -> Instant {
@@ -114,7 +120,7 @@ impl Pace {
 }
 
 #[derive(Debug)]
-pub(super) struct Limiter {
+pub(crate) struct Limiter {
     calls: Option<(Window, Pace)>,
     tokens: Option<Window>,
     max_concurrent: Option<u64>,
@@ -122,11 +128,24 @@ pub(super) struct Limiter {
 
 impl Limiter {
     pub fn new(limits: &Limits) -> Self {
-        Self {
-            calls: limits.rpm.map(|rpm| (Window::new(rpm), Pace::new(rpm))),
-            tokens: limits.tpm.map(Window::new),
-            max_concurrent: limits.max_concurrent,
-        }
+        Self::share_of(limits, 1)
+    }
+
+    /// One of `parts` equal shares of `rpm` and `tpm`.
+    pub fn share_of(limits: &Limits, parts: u64) -> Self {
+        let window = |limit: u64| Window::new((limit / parts).max(1));
+        let calls = limits.rpm.map(|rpm| (window(rpm), Pace::new(rpm, parts.min(10_000) as u32)));
+        Self { calls, tokens: limits.tpm.map(window), max_concurrent: limits.max_concurrent }
+    }
+
+    /// Adds calls or tokens that were used elsewhere, oldest first, to each window that it has.
+    #[cfg(feature = "redis")]
+    pub fn remember(&mut self, amount: u64, at: Instant) {
+        self.calls
+            .iter_mut()
+            .map(|(window, _)| window)
+            .chain(&mut self.tokens)
+            .for_each(|window| window.add(amount, at));
     }
 
     /// When a call of `tokens` may start, after `ahead` has gone first.

@@ -23,6 +23,10 @@ mod tally;
 
 pub(crate) use account::{Account, Action};
 pub(crate) use admission::{Ask, BudgetKind, FirstContent, Need, Place, Refusal, Report, Ticket};
+#[cfg(feature = "cli")]
+pub(crate) use lane::FIRST_GUESS;
+#[cfg(feature = "redis")]
+pub(crate) use limiter::{Limiter, Load, pace_of};
 pub(crate) use plan::{Plan, Seat, Situation, Step};
 pub(crate) use purse::Purse;
 pub(crate) use recent::Recent;

@@ -75,6 +75,16 @@ impl Seat {
         self.refusal().filter(|_| self.state == State::Refused)
     }
 
+    /// Whether it is at a limit and wants to be waited for, so that those after it go unasked.
+    fn keeps_overflow(&self, until: Instant) -> bool {
+        self.on_limit == OnLimit::Wait
+            && match self.open_refusal() {
+                // A rest that outlasts our patience is the provider's outage, not an overflow of ours.
+                Some(Refusal::Resting(end)) => *end <= until,
+                refusal => matches!(refusal, Some(Refusal::Limited(_) | Refusal::Busy | Refusal::QueueFull)),
+            }
+    }
+
     fn hint(&self) -> Option<Instant> {
         match self.obstacle {
             Some(Obstacle::Failure(_, hint)) => hint,
@@ -113,7 +123,7 @@ pub(crate) struct Plan {
     deadline: Option<Instant>,
     calls: u32,
     pauses: u32,
-    /// The seat that is worth waiting for although others are untried, by `tries` or `on_limit`.
+    /// The seat that has just failed and is worth another try although others are untried, by `tries` or `on_limit`.
     favourite: Option<usize>,
     waited: Duration,
     waiting_since: Option<Instant>,
@@ -168,9 +178,7 @@ impl Plan {
     }
 
     pub fn refused(&mut self, seat: usize, refusal: Refusal) {
-        let is_limit =
-            matches!(refusal, Refusal::Limited(_) | Refusal::Resting(_) | Refusal::Busy | Refusal::QueueFull);
-        self.favourite = (is_limit && self.seats[seat].on_limit == OnLimit::Wait).then_some(seat);
+        self.favourite = None;
         (self.seats[seat].state, self.seats[seat].obstacle) = (State::Refused, Some(Obstacle::Refusal(refusal)));
     }
 
@@ -190,7 +198,8 @@ impl Plan {
         seat.has_failed |= matches!(failure.verdict, Verdict::Fault | Verdict::Unusable);
         let hint = failure.hint.map(|hint| now + hint);
         seat.obstacle = Some(if is_mismatch { Obstacle::Mismatch } else { Obstacle::Failure(failure.verdict, hint) });
-        self.favourite = (is_passing && seat.calls < seat.tries).then_some(index);
+        let is_worth_waiting = failure.verdict == Verdict::Throttled && seat.on_limit == OnLimit::Wait;
+        self.favourite = (is_worth_waiting || (is_passing && seat.calls < seat.tries)).then_some(index);
         self.ask_again();
     }
 
@@ -207,37 +216,29 @@ impl Plan {
     }
 
     /// The end of all waiting for limits, cooldowns and outages.
-    fn patience_ends<G>(&self, at: &Situation<G>) -> Instant {
-        let ends = self.waiting_since.unwrap_or(at.now) + at.config.queue.max_wait.saturating_sub(self.waited);
+    pub fn patience_ends(&self, config: &Config, now: Instant) -> Instant {
+        let ends = self.waiting_since.unwrap_or(now) + config.queue.max_wait.saturating_sub(self.waited);
         self.deadline.map_or(ends, |deadline| deadline.min(ends))
     }
 
     fn stay_with_favourite(&mut self, at: &mut Situation<impl Rng>) -> Option<Step> {
-        let (favourite, until) = (self.favourite?, self.patience_ends(at));
+        let (favourite, until) = (self.favourite?, self.patience_ends(at.config, at.now));
         if (at.is_down)(self.seats[favourite].index) {
             return None;
         }
         if self.seats[favourite].state == State::Failed {
             self.schedule(Some(favourite), at);
         }
-        let seat = &self.seats[favourite];
-        match (seat.state, seat.refusal()) {
-            (State::Due(due), _) if due > at.now => Some(Step::Wait { queues: Vec::new(), until, wake: due }),
-            (State::Due(_) | State::Ready, _) => Some(Step::Ask(favourite)),
-            // A rest that outlasts our patience is the provider's outage, not an overflow of ours.
-            (State::Refused, Some(Refusal::Resting(end))) if *end > until => None,
-            (State::Refused, Some(refusal)) if has_chance(refusal, until, at.now) => {
-                Some(Step::Wait { queues: vec![favourite], until, wake: until + IN_TRANSIT })
-            }
-            (State::Refused, _) => Some(Step::GiveUp),
-            _ => None,
-        }
+        let State::Due(due) = self.seats[favourite].state else { return None };
+        Some(if due > at.now { Step::Wait { queues: Vec::new(), until, wake: due } } else { Step::Ask(favourite) })
     }
 
     fn ask_now<G>(&mut self, at: &Situation<G>) -> Option<Step> {
+        let until = self.patience_ends(at.config, at.now);
+        let in_play = self.seats.iter().take_while(|seat| !seat.keeps_overflow(until));
         let is_ready =
             |seat: &Seat| seat.state == State::Ready || matches!(seat.state, State::Due(due) if due <= at.now);
-        let first = |test: &dyn Fn(&Seat) -> bool| self.seats.iter().position(test);
+        let first = |test: &dyn Fn(&Seat) -> bool| in_play.clone().position(test);
         let ready = first(&|seat| is_ready(seat) && !(at.is_down)(seat.index)).or_else(|| first(&is_ready));
         ready.map(Step::Ask).or_else(|| self.insist(Need::LastChoice, |refusal| *refusal == Refusal::OnTrial))
     }
@@ -251,7 +252,7 @@ impl Plan {
 
     /// Gives the failed seats, or just `only`, their time: after one backoff, and never before a hint.
     fn schedule(&mut self, only: Option<usize>, at: &mut Situation<impl Rng>) {
-        let (until, deadline) = (self.patience_ends(at), self.deadline);
+        let (until, deadline) = (self.patience_ends(at.config, at.now), self.deadline);
         let mut failed = (self.seats.iter_mut().enumerate())
             .filter(|(index, seat)| seat.state == State::Failed && only.is_none_or(|only| only == *index))
             .peekable();
@@ -272,7 +273,7 @@ impl Plan {
 
     fn wait(&mut self, at: &mut Situation<impl Rng>) -> Step {
         self.schedule(None, at);
-        let (now, patience_ends) = (at.now, self.patience_ends(at));
+        let (now, patience_ends) = (at.now, self.patience_ends(at.config, at.now));
         let refusals = || self.seats.iter().enumerate().filter_map(|(index, seat)| Some((index, seat.open_refusal()?)));
         let hopeful = || refusals().filter(|(_, refusal)| has_chance(refusal, patience_ends, now));
 
@@ -296,8 +297,8 @@ impl Plan {
         }
         queues.sort_unstable();
 
-        let due =
-            self.seats.iter().filter_map(|seat| if let State::Due(due) = seat.state { Some(due) } else { None }).min();
+        let in_play = self.seats.iter().take_while(|seat| !seat.keeps_overflow(patience_ends));
+        let due = in_play.filter_map(|seat| if let State::Due(due) = seat.state { Some(due) } else { None }).min();
         if let Some(wake) = due.into_iter().chain(hope_ends).min() {
             return Step::Wait { queues, until: patience_ends, wake };
         }
@@ -313,7 +314,9 @@ impl Plan {
         let obstacles = || self.seats.iter().filter_map(|seat| seat.obstacle.as_ref());
         let kind = |obstacle: &Obstacle| match obstacle {
             Obstacle::Mismatch => ErrorKind::Rejected,
-            Obstacle::Refusal(Refusal::OverBudget { .. } | Refusal::Unpriced) => ErrorKind::OverBudget,
+            Obstacle::Refusal(Refusal::OverBudget { .. } | Refusal::BudgetReserved | Refusal::Unpriced) => {
+                ErrorKind::OverBudget
+            }
             Obstacle::Refusal(Refusal::Down(..) | Refusal::OnTrial) => ErrorKind::Unavailable,
             Obstacle::Refusal(_) | Obstacle::Failure(Verdict::Throttled, _) => ErrorKind::Throttled,
             Obstacle::Failure(..) => ErrorKind::Unavailable,

@@ -21,9 +21,20 @@ impl Purse {
         if day <= self.day { self.spent } else { Usd::ZERO }
     }
 
+    /// Today's spend and reservations together.
+    #[cfg(feature = "redis")]
+    pub fn committed(&self, day: i64) -> Usd {
+        self.spent(day) + self.reserved
+    }
+
     /// The limit, if it leaves no room for `amount`.
     pub fn objection(&self, amount: Usd, day: i64) -> Option<Usd> {
-        self.limit.filter(|limit| self.spent(day) + self.reserved + amount > *limit)
+        self.limit.filter(|limit| self.spent(day) + amount > *limit)
+    }
+
+    /// Whether there is room for `amount` beside what running calls have reserved.
+    pub fn has_room(&self, amount: Usd, day: i64) -> bool {
+        self.objection(self.reserved + amount, day).is_none()
     }
 
     pub fn reserve(&mut self, amount: Usd) {
@@ -45,7 +56,7 @@ mod tests {
         let usd = Usd::from_dollars;
         let mut purse = Purse::new(Some(usd(10.0)), 7, usd(4.0));
         purse.reserve(usd(5.0));
-        assert_eq!([1.0, 1.1].map(|amount| purse.objection(usd(amount), 7)), [None, Some(usd(10.0))]);
+        assert_eq!([1.0, 1.1].map(|amount| purse.has_room(usd(amount), 7)), [true, false]);
         purse.settle(usd(5.0), usd(2.0), 7);
         assert_eq!([4.0, 4.1].map(|amount| purse.objection(usd(amount), 7).is_some()), [false, true]);
         assert_eq!([6, 7, 8].map(|day| purse.spent(day)), [usd(6.0), usd(6.0), Usd::ZERO]);

@@ -35,6 +35,12 @@ impl Key {
         key.copy_from_slice(digest.finish().as_ref());
         Self(key)
     }
+
+    /// Half of it as text, which is still beyond guessing.
+    #[cfg(feature = "redis")]
+    pub fn to_hex(self) -> String {
+        self.0[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
 }
 
 /// A plain reply, or all the events of a stream.

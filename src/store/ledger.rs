@@ -7,12 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    Entry,
-    book::Book,
-    ledger_file::{self, LedgerFile},
-    lock,
-};
+use super::{Entry, book::Book, ledger_file::LedgerFile, lock};
 use crate::{
     config::ConfigError,
     types::{CostReport, Totals, Usd},
@@ -53,7 +48,7 @@ impl Ledger {
     /// The report from a file that a running process may be writing; `None` if there is no file.
     #[cfg(feature = "cli")]
     pub fn report_from(path: &Path) -> Result<Option<CostReport>, ConfigError> {
-        Ok(ledger_file::read(path)?.map(|book| book.report()))
+        Ok(super::ledger_file::read(path)?.map(|book| book.report()))
     }
 
     pub fn record(&self, entry: Entry, totals: Totals) {

@@ -6,6 +6,8 @@ mod cache;
 mod ledger;
 mod ledger_file;
 mod prices;
+#[cfg(feature = "redis")]
+pub(crate) mod redis;
 
 use std::{
     sync::{Mutex, MutexGuard, PoisonError},

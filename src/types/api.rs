@@ -1,6 +1,6 @@
 //! The kinds of call that providers take.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// The family of APIs that a provider speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -13,7 +13,8 @@ pub enum Protocol {
 }
 
 /// One endpoint, with its own shape of request and reply.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub(crate) enum Api {
     #[default]
     Chat,
@@ -23,6 +24,12 @@ pub(crate) enum Api {
 }
 
 impl Api {
+    /// The one at this path below a base URL.
+    #[cfg(feature = "gateway")]
+    pub fn at(path: &str) -> Option<Self> {
+        [Self::Chat, Self::Messages, Self::Embeddings, Self::Responses].into_iter().find(|api| api.path() == path)
+    }
+
     /// Its path below a base URL.
     pub fn path(self) -> &'static str {
         match self {

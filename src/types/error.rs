@@ -14,6 +14,8 @@ pub enum ErrorKind {
     InvalidRequest,
     /// No provider serves the model that the request names.
     UnknownModel,
+    /// There is no job with this id, or it belongs to another credential.
+    UnknownJob,
     /// A provider rejected the request, and no other would do better. See [`Error::provider_body`].
     Rejected,
     /// Throttling or our own limits were the only obstacle. See [`Error::retry_after`].
@@ -42,6 +44,7 @@ impl ErrorKind {
         match self {
             Self::InvalidRequest => "invalid_request",
             Self::UnknownModel => "model_not_found",
+            Self::UnknownJob => "job_not_found",
             Self::Rejected => "rejected",
             Self::Throttled => "rate_limit_exceeded",
             Self::OverBudget => "over_budget",
@@ -140,7 +143,7 @@ impl Error {
         match self.0.kind {
             ErrorKind::Rejected => self.0.rejection.as_ref().map_or(400, |(status, _)| *status),
             ErrorKind::InvalidRequest => 400,
-            ErrorKind::UnknownModel => 404,
+            ErrorKind::UnknownModel | ErrorKind::UnknownJob => 404,
             ErrorKind::Throttled | ErrorKind::OverBudget => 429,
             ErrorKind::Internal => 500,
             ErrorKind::Deadline => 504,

@@ -5,6 +5,8 @@ mod api;
 mod attempt;
 mod error;
 mod failure;
+#[cfg(feature = "redis")]
+mod job;
 mod money;
 mod report;
 mod status;
@@ -16,8 +18,10 @@ pub use api::Protocol;
 pub use attempt::{Attempt, Priority, Purpose, Race, Verdict};
 pub use error::{Error, ErrorKind};
 pub(crate) use failure::{Delivery, Failure, Scope};
+#[cfg(feature = "redis")]
+pub use job::{Job, JobState};
 pub(crate) use money::Rates;
 pub use money::{Cost, Usd};
 pub use report::{CostReport, CostRow, Totals};
-pub use status::{BreakerState, Health, ModelStatus, ProviderStatus, Status};
+pub use status::{BreakerState, Health, ModelStatus, ProviderStatus, RedisStatus, Status};
 pub(crate) use text::{one_line, seconds, spoken};

@@ -62,6 +62,20 @@ pub struct Status {
     pub routes: Vec<Arc<str>>,
     /// Why spend is not reaching the ledger file, while that is so.
     pub ledger_error: Option<String>,
+    /// Present if `[redis]` is set.
+    pub redis: Option<RedisStatus>,
+}
+
+/// How this router stands with Redis.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct RedisStatus {
+    /// If not, it keeps to one of `routers` equal shares of each limit and budget.
+    pub is_sharing: bool,
+    /// The routers last seen with the same prefix, this one included.
+    pub routers: u64,
+    /// Why it is not sharing.
+    pub trouble: Option<String>,
 }
 
 impl Status {

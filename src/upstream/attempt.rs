@@ -11,7 +11,7 @@ use actix_http::header::HeaderMap;
 use super::{Client, Destination, Flow, body::Body, client::Response};
 use crate::{
     store::{Held, unix_time},
-    types::{Delivery, Failure},
+    types::{Delivery, Failure, Verdict},
     wire::{self, Judged, Outgoing, Request, StreamReader, translate},
 };
 
@@ -42,17 +42,22 @@ impl Exchange {
     }
 
     pub async fn run(mut self, outgoing: Result<Outgoing, Failure>) -> Result<Answered, Failure> {
-        let mut outgoing = outgoing?;
+        let (mut outgoing, mut is_second) = (outgoing?, false);
         loop {
             let (to, may_resend) = (Destination::Api(outgoing.api), !self.request.can_act);
             let response = self.client.send(&to, &self.headers, &outgoing.pieces, may_resend).await?;
             match self.receive(response, &outgoing).await {
                 // What we added for our own books must not cost the request.
                 Err(failure) if outgoing.asks_for_usage && objects_to_stream_options(&failure) => {
-                    self.client.remote.refuses_stream_options.store(true, Relaxed);
-                    outgoing = self.outgoing()?;
+                    (outgoing, is_second) =
+                        (Outgoing::new(&self.request, &self.client.remote.endpoint, &self.model, false)?, true);
                 }
-                Err(failure) if outgoing.api != self.request.api => return Err(in_callers_api(failure, &self.request)),
+                Err(failure) if outgoing.api != self.request.api => return Err(of_translation(failure, &self.request)),
+                // Only an answer shows that our addition was the trouble, and not the caller's own options.
+                Ok(answered) if is_second => {
+                    self.client.remote.refuses_stream_options.store(true, Relaxed);
+                    return Ok(answered);
+                }
                 result => return result,
             }
         }
@@ -73,6 +78,9 @@ impl Exchange {
                 }
                 return Ok(Answered::Whole(reply, rest));
             }
+            if self.request.choices > 1 {
+                return Err(Failure::new(Verdict::CannotServe, Delivery::Sent, "it does not stream several choices"));
+            }
             response.body =
                 Body::of(translate::as_stream(&reply.body, theirs, unix_time().as_secs()).map_err(unreadable)?);
         }
@@ -89,7 +97,11 @@ fn objects_to_stream_options(failure: &Failure) -> bool {
     failure.delivery == Delivery::Rejected && failure.said.as_ref().is_some_and(names_it)
 }
 
-fn in_callers_api(failure: Failure, request: &Request) -> Failure {
+/// A translated request may be rejected for our translation of it, so another provider gets its chance.
+fn of_translation(mut failure: Failure, request: &Request) -> Failure {
+    if failure.verdict == Verdict::CallersFault && !failure.is_final {
+        failure.verdict = Verdict::CannotServe;
+    }
     let (message, status) = (failure.said.as_deref().unwrap_or(&failure.what), failure.status.unwrap_or(400));
     Failure {
         body: Some(wire::json(&wire::codec::error(request.api, message, failure.verdict.as_str(), status))),

@@ -138,7 +138,17 @@ pub(crate) fn error(api: Api, message: &str, code: &str, status: u16) -> Value {
     }
 }
 
-/// The same as a stream's last event, which makes the official SDKs raise it.
+/// A request's error as a whole body: the provider's own for a rejection, or else ours with every attempt.
+#[cfg(any(feature = "gateway", feature = "redis"))]
+pub(crate) fn error_body(api: Api, failure: &crate::types::Error) -> Bytes {
+    failure.provider_body().cloned().unwrap_or_else(|| {
+        let mut body = error(api, &failure.to_string(), failure.kind().as_str(), failure.http_status());
+        body["error"]["attempts"] = json!(failure.attempts());
+        super::json(&body)
+    })
+}
+
+/// An error as a stream's last event, which makes the official SDKs raise it.
 pub(crate) fn error_event(api: Api, message: &str, code: &str, status: u16) -> Bytes {
     let (mut data, mut event) = (error(api, message, code, status), Vec::new());
     if api == Api::Responses {

@@ -100,7 +100,8 @@ mod tests {
     #[test]
     fn every_documented_header_is_read() {
         let spent = ("x-ratelimit-remaining-tokens", "0");
-        let cases: &[(&[(&str, &str)], Option<u128>)] = &[
+        type Headers<'a> = &'a [(&'a str, &'a str)];
+        let cases: &[(Headers, Option<u128>)] = &[
             (&[("retry-after", "7")], Some(7000)),
             (&[("retry-after", " 0.5")], Some(500)),
             (&[("retry-after", "7"), ("retry-after-ms", "250.5")], Some(250)),

@@ -18,7 +18,7 @@ const TOKENS_PER_IMAGE: u64 = 1000;
 /// No model comes near this, and sums of such caps cannot overflow.
 const LARGEST_CAP: u64 = 1 << 32;
 
-static INLINE_DATA: LazyLock<Finder> = LazyLock::new(|| Finder::new(";base64,"));
+static DATA: LazyLock<Finder> = LazyLock::new(|| Finder::new("data"));
 
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
@@ -113,13 +113,18 @@ fn is_hosted(kind: &str) -> bool {
 }
 
 /// A token for every four bytes, except that inline data counts as an image.
-fn estimate_tokens(mut body: &[u8]) -> u64 {
-    let (mut text, mut images) = (0, 0);
-    while let Some(start) = INLINE_DATA.find(body) {
-        (text, images) = (text + start, images + 1);
-        body = memchr::memchr(b'"', &body[start..]).map_or(&[], |end| &body[start + end..]);
+fn estimate_tokens(body: &[u8]) -> u64 {
+    let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/-_\\".contains(byte);
+    let (mut text, mut images, mut counted) = (0, 0, 0);
+    // Both `data:TYPE;base64,...` and `"data": "..."` are well into their payload after this many bytes.
+    while let Some(start) = DATA.find(&body[counted..]).map(|start| counted + start + DATA.needle().len()) {
+        (text, counted) = (text + start - counted, start);
+        if body.get(start + 96..start + 512).is_some_and(|sample| sample.iter().all(is_base64)) {
+            (images, counted) =
+                (images + 1, memchr::memchr(b'"', &body[start + 96..]).map_or(body.len(), |end| start + 96 + end));
+        }
     }
-    (text + body.len()).div_ceil(4) as u64 + images * TOKENS_PER_IMAGE
+    (text + body.len() - counted).div_ceil(4) as u64 + images * TOKENS_PER_IMAGE
 }
 
 #[cfg(test)]
@@ -132,8 +137,10 @@ mod tests {
 
     #[test]
     fn an_image_counts_as_an_image_not_as_its_bytes() {
-        let tokens = request(&format!(r#","url":"data:image/png;base64,{}""#, "A".repeat(4_000_000))).input_tokens;
-        assert!((1000..1020).contains(&tokens), "{tokens}");
+        for lead in [r#","url":"data:image/png;base64,"#, r#","type":"base64","data": ""#] {
+            let tokens = request(&format!(r#"{lead}{}","text":"some data""#, "A".repeat(4_000_000))).input_tokens;
+            assert!((1000..1020).contains(&tokens), "{tokens}");
+        }
     }
 
     #[test]

@@ -25,10 +25,16 @@ impl Stored {
         let at = |collection, id| Self { collection: Some(collection), id };
         let id_of = |name| body.get(name).or_else(|| body.child(name)?.get("id"));
         let file = || {
-            let content = body.raw("messages").or(body.raw("input"))?;
-            FILE_ID.find_iter(content).find_map(|start| {
-                let value = content[start + FILE_ID.needle().len()..].trim_ascii_start().strip_prefix(b":")?;
-                serde_json::Deserializer::from_slice(value).into_iter::<String>().next()?.ok()
+            let turns = ["messages", "input"]
+                .into_iter()
+                .find(|name| body.raw(name).is_some_and(|turns| FILE_ID.find(turns).is_some()))?;
+            // A tool's arguments may well have a `file_id` of their own, so only parts of content are looked at.
+            let in_part = |part: &Object| {
+                part.get("file_id").or_else(|| part.child("file").or_else(|| part.child("source"))?.get("file_id"))
+            };
+            let in_parts = |parent: &Object| parent.children("content").find_map(|part| in_part(&part));
+            body.children(turns).find_map(|turn| {
+                in_parts(&turn).or_else(|| turn.children("content").find_map(|result| in_parts(&result)))
             })
         };
         match api {

@@ -41,13 +41,11 @@ impl Served {
         std::thread::spawn(move || log.count());
         Self(child, address.expect("the gateway listens"))
     }
+}
 
-    #[cfg(unix)]
-    pub fn signal(&self, signal: &str) {
-        assert!(
-            Command::new("sh").args(["-c", &format!("kill -{signal} {}", self.0.id())]).status().unwrap().success()
-        );
-    }
+#[cfg(unix)]
+pub fn signal(process: &Child, signal: &str) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -{signal} {}", process.id())]).status().unwrap().success());
 }
 
 impl Drop for Served {
@@ -110,7 +108,7 @@ async fn sigterm_fails_readiness_finishes_the_running_request_and_exits_0() {
     let mut served = Served::start(folder.path());
     let stop = async {
         eventually("the call arrives", async || !fake.requests().is_empty()).await;
-        served.signal("TERM");
+        signal(&served.0, "TERM");
         eventually("readiness fails", async || http(served.1, "/readyz", &[], "").await.status == 503).await;
     };
     let (response, ()) = tokio::join!(http(served.1, CHAT, &[], PLAIN), stop);

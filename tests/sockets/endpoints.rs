@@ -104,6 +104,21 @@ async fn stored_responses_are_read_cancelled_and_deleted_at_their_holder() {
 }
 
 #[actix_rt::test]
+async fn a_file_is_looked_for_but_a_tools_argument_is_not() {
+    let pair = Pair::new();
+    pair.backup.respond_with(|call| {
+        if call.method == "GET" { Behaviour::body(200, r#"{"id":"file-1"}"#) } else { Behaviour::healthy() }
+    });
+    let router = pair.router();
+    for (part, holder) in
+        [(json!({"input": {"file_id": "file-1"}}), "primary"), (json!({"file": {"file_id": "file-1"}}), "backup")]
+    {
+        let reply = router.send(hello().message(json!({"role": "user", "content": [part]}))).await.unwrap().unwrap();
+        assert_eq!((reply.provider(), reply.attempts().len()), (holder, 1));
+    }
+}
+
+#[actix_rt::test]
 async fn a_provider_without_the_responses_endpoint_is_not_blamed() {
     let pair = Pair::new();
     pair.primary.set(Behaviour::error(404, "no such route"));

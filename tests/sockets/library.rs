@@ -107,10 +107,13 @@ async fn a_provider_that_refuses_stream_options_is_not_sent_them_again() {
         true => Behaviour::healthy(),
         false => Behaviour::error(422, "stream_options: extra inputs are not permitted"),
     });
+    // A caller's own bad options teach us nothing about the provider.
+    let own = hello().field("stream_options", json!({"x": 1})).providers(["primary"]).stream();
+    assert_eq!(router.send(own).await.unwrap().unwrap_err().http_status(), 422);
     for _ in 0..2 {
         assert_eq!(stream(&router, hello()).await.0, "Hello from primary");
     }
-    assert_eq!(pair.primary.requests().len(), 3);
+    assert_eq!(pair.primary.requests().len(), 2 + 3);
 }
 
 #[actix_rt::test]

@@ -1,9 +1,12 @@
 //! The library, the gateway and the command, over real sockets on loopback.
 
+mod batch;
 mod command;
 mod endpoints;
 mod gateway;
 mod library;
+#[cfg(unix)]
+mod redis;
 mod settings;
 mod tls;
 mod traps;

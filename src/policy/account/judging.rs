@@ -22,7 +22,7 @@ enum Says {
 
 impl Says {
     /// What a call says about the account, and about the model.
-    fn of(ticket: &Ticket, failure: Option<&Failure>, is_known_model: bool) -> (Self, Self) {
+    fn of(ticket: &Ticket, failure: Option<&Failure>, is_listed: bool, is_right_kind: Option<bool>) -> (Self, Self) {
         let Some(failure) = failure else { return (Self::Works, Self::Works) };
         let is_probe = ticket.serial.is_none();
         // An account's probe must not be held against it for what is wrong with one model.
@@ -31,9 +31,12 @@ impl Says {
             _ if !ticket.counts => (Self::Nothing, Self::Nothing),
             (_, Scope::Ours) => (Self::Nothing, Self::Nothing),
             (Verdict::Fault, Scope::Account) => (Self::Fails, Self::Fails),
-            (Verdict::Fault, _) => (reached, Self::Fails),
             (Verdict::Unusable, Scope::Account) => (Self::Unusable, Self::Nothing),
-            (Verdict::Unusable, Scope::UnknownModel) if !is_known_model => (reached, reached),
+            // Asking a chat model for embeddings, or the reverse, must not take it out for those who use it rightly.
+            (Verdict::Fault, _) if is_right_kind == Some(false) => (reached, Self::Nothing),
+            (Verdict::Unusable, _) if is_right_kind != Some(true) => (reached, reached),
+            (Verdict::Fault, _) => (reached, Self::Fails),
+            (Verdict::Unusable, Scope::UnknownModel) if !is_listed => (reached, reached),
             (Verdict::Unusable, _) => (reached, Self::Unusable),
             (Verdict::CallersFault | Verdict::CannotServe, _) => (reached, reached),
             (Verdict::Success | Verdict::Throttled | Verdict::Abandoned, _) => (Self::Nothing, Self::Nothing),
@@ -79,8 +82,7 @@ impl<W, R> Account<W, R> {
         let Some(lane) = self.lanes.get_mut(&ticket.model) else { return };
         lane.gate.give_back(ticket, used, now);
 
-        // The probe of a model that nobody has asked for may be of the wrong kind for it.
-        let (of_account, of_model) = Says::of(ticket, failure, lane.is_listed && lane.last_asked.is_some());
+        let (of_account, of_model) = Says::of(ticket, failure, lane.is_listed, lane.is_for(ticket.api));
         let mut is_routine = failure.is_none() && report.rest.is_none() && self.queued == 0;
         for (gate, says, pass) in
             [(&mut self.gate, of_account, ticket.account_pass), (&mut lane.gate, of_model, ticket.model_pass)]
@@ -99,6 +101,7 @@ impl<W, R> Account<W, R> {
         match failure {
             None => {
                 self.last_success = Some(now);
+                lane.note_success(ticket.api);
                 lane.gate.cooldown.note_success();
             }
             Some(failure) if failure.verdict == Verdict::Throttled => {

@@ -151,6 +151,21 @@ impl<W, R> Account<W, R> {
         Some(ticket)
     }
 
+    #[cfg(feature = "redis")]
+    pub fn rest_of(&self, model: &str, now: Instant) -> Option<Instant> {
+        self.lanes.get(model)?.gate.cooldown.until(now)
+    }
+
+    /// Another router has been told to leave this model alone.
+    #[cfg(feature = "redis")]
+    pub fn rest(&mut self, model: &Arc<str>, until: Instant, now: Instant) {
+        if !self.lanes.contains_key(model) && self.endpoint.models.is_empty() {
+            self.open_lane(model, false, now);
+        }
+        self.lanes.get_mut(model).into_iter().for_each(|lane| lane.gate.cooldown.rest_until(until));
+        self.wake_by(Some(now));
+    }
+
     /// The waiter at `place` no longer waits.
     pub fn leave(&mut self, model: &str, place: Place, now: Instant) {
         if self.lanes.get_mut(model).and_then(|lane| lane.queue.remove(place)).is_some() {
@@ -224,6 +239,6 @@ fn may_wait_out(ask: &Ask, refusal: &Refusal) -> bool {
         Refusal::Down(outage, _) => ask.waits_out_outage && outage.is_worth_waiting,
         Refusal::Resting(at) | Refusal::Limited(at) => *at <= until,
         Refusal::Busy | Refusal::OnTrial => true,
-        Refusal::QueueFull | Refusal::OverBudget { .. } | Refusal::Unpriced => false,
+        Refusal::QueueFull | Refusal::OverBudget { .. } | Refusal::BudgetReserved | Refusal::Unpriced => false,
     })
 }

@@ -150,7 +150,8 @@ pub(in crate::wire) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
 /// Turns a reply, or a stream's events one by one, into the steps of its first choice.
 #[derive(Debug, Default)]
 pub(crate) struct Decoder {
-    has_started: bool,
+    /// The answer's id, once it has started.
+    id: Option<String>,
     /// The provider's index and id for each tool call so far.
     calls: Vec<(Option<u64>, String)>,
 }
@@ -159,8 +160,11 @@ impl Decoder {
     pub fn decode(&mut self, data: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
         let completion: Completion = parse(data)?;
         for choice in completion.choices().iter().filter(|choice| choice.index.unwrap_or(0) == 0).take(1) {
-            if !std::mem::replace(&mut self.has_started, true) {
-                out.extend([Delta::Start { id: text(completion.id)?, model: text(completion.model)? }]);
+            if self.id.is_none() {
+                out.extend([Delta::Start {
+                    id: self.id.insert(text(completion.id)?).clone(),
+                    model: text(completion.model)?,
+                }]);
             }
             choice.message().into_iter().try_for_each(|message| self.message(message, out))?;
             out.extend(choice.finish().map(|reason| Delta::Finish(self.finish_reason(reason))));
@@ -187,7 +191,13 @@ impl Decoder {
                 arguments => text(arguments)?,
             };
             let (id, name) = (text(call.id)?, text(function.and_then(|function| function.name))?);
-            let index = self.index_of(call.index, &id, !name.is_empty());
+            let (known, index) = (self.calls.len(), self.index_of(call.index, &id, !name.is_empty()));
+            // A result can only be paired with a call that has an id.
+            let id = if id.is_empty() && index == known {
+                format!("{}_{index}", self.id.as_deref().unwrap_or_default())
+            } else {
+                id
+            };
             out.extend([Delta::Tool { index, call: ToolCall { id, name, arguments } }]);
         }
         Ok(())
@@ -196,8 +206,7 @@ impl Decoder {
     /// Numbers the calls from 0, also where a provider leaves `index` out or gives every call the same one.
     fn index_of(&mut self, stated: Option<u64>, id: &str, has_name: bool) -> usize {
         let continues = |(index, known): &(Option<u64>, String)| match (stated, id) {
-            (None, "") => !has_name,
-            (_, "") => *index == stated,
+            (_, "") => !has_name && (stated.is_none() || *index == stated),
             _ => *index == stated && known == id,
         };
         self.calls.iter().rposition(continues).unwrap_or_else(|| {

@@ -132,7 +132,8 @@ fn judge_error(head: &Head, status: Option<u16>, body: Bytes) -> Failure {
         what: meaning.map_or(lead.clone(), |meaning| format!("{lead}, {meaning}")).into(),
         said: (!said.trim().is_empty()).then(|| one_line(&said)),
         hint: hint(head, error),
-        is_final: head.header("x-should-retry") == Some("false"),
+        is_final: class == Class::Filtered
+            || (verdict != Verdict::CallersFault && head.header("x-should-retry") == Some("false")),
         body: (!tree.is_null()).then(|| body.clone()),
     }
 }

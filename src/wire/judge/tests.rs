@@ -45,7 +45,7 @@ fn finish(reason: &str) -> String {
 fn every_documented_error_gets_its_verdict() {
     let (model, account, unknown) = (Scope::Model, Scope::Account, Scope::UnknownModel);
     let metadata = |metadata: Value| error(json!({"message": "no", "metadata": metadata}));
-    let table: Vec<(&str, Verdict, Scope, Vec<(u16, String)>)> = vec![
+    let table = vec![
         ("rate limit", Throttled, model, vec![
             (429, code("rate_limit_exceeded")), (429, code("slow_down")), (429, kind("rate_limit_error")),
             (429, detail("ramp_limit_exceeded")), (429, gemini_quota("RequestsPerMinute")), (429, String::new()),

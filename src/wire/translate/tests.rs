@@ -28,7 +28,7 @@ fn tree(text: &str) -> Value {
 fn a_whole_conversation_goes_from_chat_to_messages() {
     let call = |id| json!({"id": id, "type": "function", "function": {"name": "f", "arguments": ""}});
     let request = json!({
-        "model": "chat", "max_completion_tokens": 50, "stop": ["x", "\n"], "seed": 1, "temperature": 1.5, "n": 1,
+        "model": "chat", "max_completion_tokens": 50, "stop": "x", "seed": 1, "temperature": 1.5, "n": 1,
         "reasoning_effort": "minimal", "parallel_tool_calls": false, "tool_choice": {"type": "function", "function": {"name": "f"}},
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "object"}}},
         "tools": [{"type": "function", "function": {"name": "f", "description": "d"}}],
@@ -73,7 +73,7 @@ fn a_whole_conversation_goes_from_chat_to_messages() {
     });
     let (body, left_out) = translated(Api::Chat, "claude-haiku-5-5", &request.to_string()).unwrap();
     assert_eq!(tree(&body), expected);
-    assert_eq!(left_out, ["messages[].reasoning_content", "seed", "stop (whitespace)", "temperature"]);
+    assert_eq!(left_out, ["messages[].reasoning_content", "seed", "temperature"]);
     assert_eq!(
         tree(&translated(Api::Chat, "claude-opus-4-20250514", &request.to_string()).unwrap().0)["temperature"],
         1
@@ -139,6 +139,12 @@ fn what_would_lose_its_meaning_is_refused_by_name() {
     for (from, mut request, named) in [
         (Api::Chat, json!({"n": 2}), "`n` above 1"),
         (Api::Chat, json!({"response_format": {"type": "json_object"}}), "JSON mode"),
+        (Api::Chat, json!({"stop": ["\n"]}), "white space"),
+        (
+            Api::Chat,
+            json!({"messages": [{"role": "assistant", "content": "a"}, {"role": "system", "content": "b"}]}),
+            "ends in",
+        ),
         (Api::Chat, json!({"logprobs": true}), "logprobs"),
         (Api::Chat, json!({"modalities": ["text", "audio"]}), "modalities"),
         (Api::Chat, json!({"tools": [{"type": "web_search"}]}), "not a function"),
@@ -155,6 +161,14 @@ fn what_would_lose_its_meaning_is_refused_by_name() {
         let refusal = translated(from, "m", &request.to_string()).unwrap_err();
         assert!(refusal.contains(named) && !refusal.contains("secret"), "{refusal}");
     }
+}
+
+#[test]
+fn parallel_calls_without_ids_stay_apart() {
+    let call = |name| json!({"index": 0, "id": "", "function": {"name": name, "arguments": "{}"}});
+    let body = json!({"id": "r", "choices": [{"message": {"tool_calls": [call("f"), call("g")]}}]}).to_string();
+    let message: Value = serde_json::from_slice(&reply(body.as_bytes(), Api::Chat, Api::Messages, 0).unwrap()).unwrap();
+    assert_eq!([&message["content"][0]["id"], &message["content"][1]["id"]], ["r_0", "r_1"]);
 }
 
 fn any_answer() -> impl Strategy<Value = Vec<Delta>> {

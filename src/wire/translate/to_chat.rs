@@ -30,6 +30,7 @@ struct Block<'a> {
     thinking: Raw<'a>,
     source: Option<Source<'a>>,
     title: Raw<'a>,
+    context: Raw<'a>,
     citations: Option<Value>,
     id: Raw<'a>,
     name: Raw<'a>,
@@ -190,7 +191,10 @@ impl<'a> Sorted<'a> {
 
 fn sort<'a>(content: Raw<'a>, into: &mut Sorted<'a>, changes: &mut Changes) -> Result<(), Lacks> {
     let blocks = match Content::<Block>::read(content)? {
-        Content::Text(text) => return Ok(into.add_text(text)),
+        Content::Text(text) => {
+            into.add_text(text);
+            return Ok(());
+        }
         Content::Parts(blocks) => blocks,
     };
     for block in blocks {
@@ -239,6 +243,9 @@ fn tool_result<'a>(result: &Block<'a>, into: &mut Sorted<'a>, changes: &mut Chan
 fn plain<'a>(block: &Block<'a>, into: &mut Sorted<'a>) -> Result<(), Lacks> {
     if block.citations.as_ref().is_some_and(|citations| citations["enabled"] == true) {
         return lacks("citations");
+    }
+    if block.kind() == "document" {
+        [block.title, block.context].into_iter().filter_map(raw).for_each(|text| into.add_text(text));
     }
     let source = block.source.as_ref();
     let field = |pick: fn(&Source<'a>) -> Raw<'a>| source.and_then(pick).map_or(r#""""#, RawValue::get);

@@ -85,7 +85,7 @@ pub(in crate::wire) fn to_messages(body: &Object, model: &str, changes: &mut Cha
                 name,
                 &list(&serde_json::from_str::<Vec<Tool>>(value)?.iter().map(tool).collect::<Result<Vec<_>, _>>()?),
             ),
-            "stop" => out.with("stop_sequences", &stop_sequences(value, changes)?),
+            "stop" => out.with("stop_sequences", &stop_sequences(value)?),
             "temperature" if takes_sampling(model) => {
                 out.with(name, if serde_json::from_str::<f64>(value)? > 1.0 { "1" } else { value })
             }
@@ -145,14 +145,10 @@ fn takes_sampling(model: &str) -> bool {
     numbers.next().is_some_and(|major| (major, numbers.next().unwrap_or(0)) < (4, 7))
 }
 
-fn stop_sequences(stop: &str, changes: &mut Changes) -> Result<String, Lacks> {
-    let all: Vec<String> =
-        if stop.starts_with('"') { vec![serde_json::from_str(stop)?] } else { serde_json::from_str(stop)? };
-    let visible: Vec<String> = all.iter().filter(|stop| !stop.trim().is_empty()).map(|stop| quoted(stop)).collect();
-    if visible.len() < all.len() {
-        changes.note("stop (whitespace)");
-    }
-    Ok(list(&visible))
+fn stop_sequences(stop: &str) -> Result<String, Lacks> {
+    let stop = if stop.starts_with('"') { format!("[{stop}]") } else { stop.into() };
+    let is_blank = serde_json::from_str::<Vec<String>>(&stop)?.iter().any(|stop| stop.trim().is_empty());
+    if is_blank { lacks("a `stop` that is only white space") } else { Ok(stop) }
 }
 
 fn tool(tool: &Tool) -> Result<String, Lacks> {
@@ -220,6 +216,10 @@ fn conversation(out: Fields, messages: &str, changes: &mut Changes) -> Result<Fi
             Some((last, blocks)) if *last == role => blocks.append(&mut content),
             _ => turns.extend((!content.is_empty()).then_some((role, content))),
         }
+    }
+    // Messages would carry that turn on, where Chat Completions begins a new one.
+    if turns.last().is_some_and(|(role, _)| *role == "assistant") {
+        return lacks("a conversation that ends in the assistant's turn");
     }
     let turn = |(role, blocks): (&str, Vec<String>)| {
         Fields::new().with("role", &quoted(role)).with("content", &list(&blocks)).end()

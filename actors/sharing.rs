@@ -1,0 +1,58 @@
+//! Where the actors meet Redis: a permit's booking, and the rests that routers tell each other of.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use tokio::sync::mpsc;
+
+use super::{Shared, permit::Permit, provider::Progress, table::Table};
+use crate::{
+    config::{ConfigError, Settings},
+    policy::Refusal,
+    store::{
+        lock,
+        redis::{Claim, Jobs, Quota, Server},
+    },
+};
+
+/// A provider, its model, and the end of that model's rest.
+type Rest = (String, Arc<str>, Instant);
+
+pub(super) struct Sharing {
+    pub quota: Arc<Quota>,
+    pub jobs: Jobs,
+    rests: Mutex<Option<mpsc::Receiver<Rest>>>,
+}
+
+impl Sharing {
+    pub fn new(settings: &Settings) -> Result<Option<Self>, ConfigError> {
+        let Some(rules) = &settings.config.redis else { return Ok(None) };
+        let (server, (sender, rests)) = (Server::new(rules, &settings.config)?, mpsc::channel(1024));
+        // Every heartbeat repeats the rests, so one that does not fit is not lost.
+        let on_rest =
+            move |provider: &str, model: &str, until| drop(sender.try_send((provider.into(), model.into(), until)));
+        let quota = Quota::start(server.clone(), settings, on_rest);
+        let quota =
+            quota.map_err(|error| ConfigError::new("redis", format!("the thread for Redis cannot start: {error}")))?;
+        Ok(Some(Self { quota, jobs: Jobs::new(server, rules.clone()), rests: Mutex::new(Some(rests)) }))
+    }
+}
+
+/// Hands other routers' rests to this one's Providers.
+pub(super) fn pass_on_rests(shared: &Shared, table: Arc<Table>) {
+    let Some(mut rests) = shared.redis.as_ref().and_then(|redis| lock(&redis.rests).take()) else { return };
+    actix_rt::spawn(async move {
+        while let Some((name, model, until)) = rests.recv().await {
+            let provider = table.providers.iter().find(|provider| *provider.endpoint().name == name);
+            provider.inspect(|provider| provider.tell(Progress::RestsElsewhere(model, until)));
+        }
+    });
+}
+
+/// A permit that is also booked with the other routers, once its time has come.
+pub(super) async fn book(mut permit: Box<Permit>, quota: Arc<Quota>, claim: Claim) -> Result<Box<Permit>, Refusal> {
+    permit.booking = Some(quota.reserve(claim).await?);
+    Ok(permit)
+}

@@ -1,0 +1,97 @@
+//! Works the durable queue: takes jobs, keeps its hold on them while they run, and writes their results.
+
+use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
+
+use actix::Addr;
+use tokio::{
+    task::AbortHandle,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{Router, Shared, order::Order, shared::Running};
+use crate::{
+    store::redis::{Jobs, Taken},
+    types::{Error, ErrorKind, JobState},
+    wire::codec,
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// While there is work, room is looked for this often.
+const BUSY_LOOK_EVERY: Duration = Duration::from_millis(5);
+/// How soon a cancelled job's call is closed.
+const HOLD_EVERY: Duration = Duration::from_secs(1);
+const MOST_AT_A_TIME: usize = 64;
+
+type InHand = Rc<RefCell<HashMap<String, AbortHandle>>>;
+
+pub(super) async fn work(shared: Arc<Shared>, router: Addr<Router>) {
+    let Some(jobs) = shared.redis.as_ref().map(|redis| &redis.jobs).filter(|jobs| jobs.rules.concurrency > 0) else {
+        return;
+    };
+    let (in_hand, lease) = (InHand::default(), jobs.rules.reclaim_after);
+    let (mut held_at, mut reachable_since) = (Instant::now(), Instant::now());
+    while router.connected() {
+        let room = if shared.is_stopping() { 0 } else { jobs.rules.concurrency.saturating_sub(in_hand.borrow().len()) };
+        let round = async {
+            if held_at.elapsed() >= HOLD_EVERY.min(lease / 5) && !in_hand.borrow().is_empty() {
+                let ids = in_hand.borrow().keys().cloned().collect();
+                jobs.hold(ids)
+                    .await?
+                    .iter()
+                    .filter_map(|lost| in_hand.borrow_mut().remove(lost))
+                    .for_each(|task| task.abort());
+                held_at = Instant::now();
+            }
+            // After an outage of Redis every hold looks stale, so the living get time to renew theirs.
+            if room == 0 {
+                Ok(Vec::new())
+            } else {
+                jobs.take(room.min(MOST_AT_A_TIME), reachable_since.elapsed() >= lease / 2).await
+            }
+        };
+        let taken = round.await.inspect_err(|_| reachable_since = Instant::now()).unwrap_or_default();
+        let pause = if taken.is_empty() && room > 0 { LOOK_EVERY } else { BUSY_LOOK_EVERY };
+        for job in taken.into_iter().filter(|(id, ..)| !in_hand.borrow().contains_key(id)).collect::<Vec<_>>() {
+            let (id, running, shared, router, table) =
+                (job.0.clone(), shared.begin_request(), shared.clone(), router.clone(), in_hand.clone());
+            let task = actix_rt::spawn(async move {
+                let id = job.0.clone();
+                if let Some(redis) = &shared.redis {
+                    run(job, &redis.jobs, &router, running).await;
+                }
+                table.borrow_mut().remove(&id);
+            });
+            in_hand.borrow_mut().insert(id, task.abort_handle());
+        }
+        sleep(pause).await;
+    }
+}
+
+/// A shutdown waits for `running`, so that an answer which was paid for is also written.
+async fn run((id, request, millis_left): Taken, jobs: &Jobs, router: &Addr<Router>, running: Option<Running>) {
+    let (Some(running), Some(order)) = (running, Order::read(request.into())) else {
+        return drop(jobs.release(&id).await);
+    };
+    let expires = Instant::now() + Duration::from_millis(millis_left);
+    let stopping = async {
+        while !running.shared.is_stopping() {
+            sleep(LOOK_EVERY).await;
+        }
+    };
+    let result = order.persist(router, timeout(expires - Instant::now(), stopping), |_, _| true).await;
+    let failed = |state, error: &Error| (state, error.http_status(), "", codec::error_body(order.api, error));
+    let (state, status, provider, body) = match &result {
+        Ok(reply) => (JobState::Succeeded, 200, reply.provider(), reply.bytes().clone()),
+        // Its call may have been cut off, so it is left to be reclaimed as a dead router's job is.
+        Err(error) if error.kind() == ErrorKind::ShuttingDown => return,
+        Err(error) if order.may_pass(error) && Instant::now() < expires => return drop(jobs.release(&id).await),
+        Err(error) if order.may_pass(error) => failed(JobState::Expired, error),
+        Err(error) if matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Deadline) => {
+            failed(JobState::OutcomeUnknown, error)
+        }
+        Err(error) => failed(JobState::Failed, error),
+    };
+    while jobs.finish(&id, state, status, provider, &body).await.is_err() && router.connected() {
+        sleep(LOOK_EVERY).await;
+    }
+}

@@ -1,0 +1,82 @@
+//! A batch's input, read a line at a time.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::{Path, PathBuf},
+};
+
+use bytes::Bytes;
+use ring::digest::{Context, SHA256};
+
+use crate::{Error, cli::Failure, store::CacheKey};
+
+pub(super) struct Input {
+    path: PathBuf,
+    longest_line: usize,
+    /// Lines that are not blank.
+    pub requests: u64,
+    /// Changes when any request or its line's number does.
+    pub fingerprint: String,
+}
+
+pub(super) struct Line {
+    /// From 1, as an editor counts.
+    pub number: u64,
+    pub text: Result<Bytes, Error>,
+}
+
+impl Line {
+    pub fn size(&self) -> usize {
+        self.text.as_ref().map_or(0, Bytes::len)
+    }
+}
+
+impl Input {
+    pub fn open(path: &Path, longest_line: usize) -> Result<Self, Failure> {
+        let refused = |why: String| Failure::Usage(format!("`{}` {why}", path.display()));
+        let unreadable = |error: io::Error| refused(format!("cannot be read: {error}"));
+        if !path.metadata().map_err(unreadable)?.is_file() {
+            return Err(refused("must be a file, because it is read twice".into()));
+        }
+        let (mut input, mut digest) =
+            (Self { path: path.into(), longest_line, requests: 0, fingerprint: String::new() }, Context::new(&SHA256));
+        for line in input.lines().map_err(unreadable)? {
+            let Line { number, text } = line.map_err(unreadable)?;
+            let text = text.unwrap_or_default();
+            if input.requests == 0 && (text.contains(&0) || text.starts_with(b"[") || text == "{") {
+                return Err(refused(
+                    "is not JSON Lines: save it as UTF-8, with one whole JSON object on each line".into(),
+                ));
+            }
+            [&number.to_le_bytes()[..], &text, b"\n"].iter().for_each(|part| digest.update(part));
+            input.requests += 1;
+        }
+        Ok(Self { fingerprint: CacheKey::of([digest.finish().as_ref()]).to_hex(), ..input })
+    }
+
+    /// The lines that are not blank.
+    pub fn lines(&self) -> io::Result<impl Iterator<Item = io::Result<Line>> + use<>> {
+        let (mut reader, mut number, limit) = (BufReader::new(File::open(&self.path)?), 0, self.longest_line);
+        let mut next = move || loop {
+            let mut line = Vec::new();
+            if reader.by_ref().take(limit as u64 + 2).read_until(b'\n', &mut line)? == 0 {
+                return Ok(None);
+            }
+            number += 1;
+            if line.len() > limit && !line.ends_with(b"\n") {
+                reader.skip_until(b'\n')?;
+                return Ok(Some(Line {
+                    number,
+                    text: Err(Error::invalid(format!("the line is longer than `max_body` ({limit} bytes)"))),
+                }));
+            }
+            let line = Bytes::from(line);
+            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            if !text.is_empty() {
+                return Ok(Some(Line { number, text: Ok(line.slice_ref(text)) }));
+            }
+        };
+        Ok(std::iter::from_fn(move || next().transpose()))
+    }
+}

@@ -1,0 +1,132 @@
+//! `understudy batch`: a file of requests in, and a file of answers out, which is also the record of what is done.
+
+mod estimate;
+mod input;
+mod output;
+mod progress;
+
+use std::{cell::RefCell, io, path::PathBuf};
+
+use actix::Addr;
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use tokio::sync::watch;
+
+use self::{
+    input::{Input, Line},
+    output::Output,
+    progress::Progress,
+};
+use super::{Failure, SettingsFile, serve::stop_signals};
+use crate::{Error, ErrorKind, Reply, Router, Understudy, actors::Order, types::Api};
+
+/// A line that providers keep failing while they answer others gets an error line after this many rounds.
+const MOST_FAILED_ROUNDS: u32 = 5;
+/// No more lines are started while those in hand are this large together.
+const MOST_BYTES_IN_HAND: usize = 64 << 20;
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// JSON Lines: request bodies, or lines of an OpenAI batch file
+    input: PathBuf,
+    /// Where the answers go. Run again with the same files to resume
+    #[arg(long, short, value_name = "FILE", required_unless_present = "dry_run")]
+    output: Option<PathBuf>,
+    /// Estimate cost and time, and call nobody
+    #[arg(long)]
+    dry_run: bool,
+    /// The most requests in hand at once
+    #[arg(long, default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
+    concurrency: u16,
+    #[command(flatten)]
+    settings: SettingsFile,
+}
+
+/// How one line ended.
+struct Ended {
+    number: u64,
+    size: usize,
+    custom_id: Option<bytes::Bytes>,
+    api: Api,
+    /// `None` if an interruption left it for the next run.
+    result: Option<Result<Reply, Error>>,
+}
+
+pub(super) async fn run(arguments: &Arguments) -> Result<(), Failure> {
+    let mut config = arguments.settings.load()?;
+    // A batch keeps to the shared limits, and leaves the durable queue to the gateways.
+    config.redis.iter_mut().for_each(|redis| redis.concurrency = 0);
+    let input = Input::open(&arguments.input, config.server.max_body)?;
+    let Some(path) = arguments.output.as_ref().filter(|_| !arguments.dry_run) else {
+        return estimate::print(&input, config);
+    };
+    rlimit::increase_nofile_limit(u64::MAX)?;
+    let (mut stop, system) = (stop_signals()?, Understudy::start(config)?);
+    let (mut output, router, (stopping, is_stopping)) =
+        (Output::open(path, &input)?, system.router(), watch::channel(false));
+    let progress = RefCell::new(Progress::new(input.requests, output.done(), output.failed));
+
+    let (mut lines, mut running, mut in_hand) = (input.lines()?, FuturesUnordered::new(), 0);
+    loop {
+        while !*is_stopping.borrow()
+            && running.len() < usize::from(arguments.concurrency)
+            && in_hand < MOST_BYTES_IN_HAND
+        {
+            let Some(line) = lines.find(|line| !line.as_ref().is_ok_and(|line| output.has(line.number))).transpose()?
+            else {
+                break;
+            };
+            in_hand += line.size();
+            running.push(answer(line, &router, is_stopping.clone(), &progress));
+        }
+        tokio::select! {
+            ended = running.next() => {
+                let Some(ended) = ended else { break };
+                in_hand -= ended.size;
+                output.write(&ended)?;
+                ended.result.inspect(|result| progress.borrow_mut().count(result));
+            }
+            () = stop() => match stopping.send_replace(true) {
+                false => progress.borrow_mut().say("Finishing the requests in hand. Press Ctrl-C again to stop at once."),
+                true => break,
+            },
+        }
+    }
+    drop(running);
+    output.sync()?;
+    system.shutdown().await;
+    progress.borrow().finish();
+    match (input.requests - output.done(), output.failed) {
+        (0, 0) => Ok(()),
+        (0, failed) => {
+            Err(Failure::Other(format!("{failed} of {} lines have an error in `{}`", input.requests, path.display())))
+        }
+        (left, _) => Err(io::Error::other(format!("{left} lines are left; run the same command to resume")).into()),
+    }
+}
+
+async fn answer(
+    line: Line,
+    router: &Addr<Router>,
+    mut is_stopping: watch::Receiver<bool>,
+    progress: &RefCell<Progress>,
+) -> Ended {
+    let (number, size) = (line.number, line.size());
+    let (custom_id, order) = line.text.map_or_else(|error| (None, Err(error)), Order::from_line);
+    let (api, result) = match order {
+        Ok(order) => {
+            let (was_stopped, began_at) = (is_stopping.clone(), progress.borrow().answered);
+            let goes_on = |error: &Error, failed_rounds| {
+                progress.borrow_mut().note_wait(error);
+                let others_pass = progress.borrow().answered > began_at;
+                failed_rounds < if others_pass { MOST_FAILED_ROUNDS } else { 4 * MOST_FAILED_ROUNDS }
+            };
+            let result = order.persist(router, is_stopping.wait_for(|is_stopping| *is_stopping), goes_on).await;
+            let is_left = |error: &Error| {
+                error.kind() == ErrorKind::ShuttingDown || (*was_stopped.borrow() && order.may_pass(error))
+            };
+            (order.api, Some(result).filter(|result| !result.as_ref().is_err_and(is_left)))
+        }
+        Err(error) => (Api::Chat, Some(Err(error))),
+    };
+    Ended { number, size, custom_id, api, result }
+}
