@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use serde::Serialize;
 use serde_json::{Value, json};
+use tracing::Span;
 
 use super::{CountTokens, Reply, ReplyStream};
 use crate::{
@@ -71,9 +72,15 @@ pub(super) struct Options {
     pub skips_cache: bool,
     pub refreshes_cache: bool,
     pub restarts_on_cut: bool,
+    /// The span in which the request was made.
+    pub parent: Option<Span>,
 }
 
 impl Options {
+    pub fn request_id(&self) -> Option<&str> {
+        self.headers.get("x-request-id")?.to_str().ok()
+    }
+
     /// A protocol's own headers only go with a request that stays in that protocol.
     pub fn headers_for(&self, api: Api, endpoint: &Endpoint) -> HeaderMap {
         let belongs = |name: &HeaderName| match name.as_str() {
@@ -101,7 +108,7 @@ impl Complete {
 
     /// A Chat Completions request as JSON. Providers get these very bytes, but for the model's name.
     pub fn from_json(body: impl Into<Bytes>) -> Self {
-        Self { base: body.into(), ..Self::default() }
+        Self { base: body.into(), ..Self::default() }.within(Span::current())
     }
 
     /// An Anthropic Messages request as JSON. The reply's bytes are in that form too, whoever answers.
@@ -112,6 +119,12 @@ impl Complete {
     /// An OpenAI Responses request as JSON, for the providers that have that endpoint.
     pub fn from_responses_json(body: impl Into<Bytes>) -> Self {
         Self::from_json(body).speaking(Api::Responses)
+    }
+
+    /// Makes the request's span a child of this one, in place of the span in which it was built.
+    pub fn within(mut self, parent: Span) -> Self {
+        self.options.parent = Some(parent);
+        self
     }
 
     pub(super) fn speaking(self, api: Api) -> Self {

@@ -23,6 +23,7 @@ mod sharing;
 #[cfg(all(test, feature = "testing"))]
 mod simulation;
 mod spend;
+mod steering;
 mod supervisor;
 mod table;
 #[cfg(feature = "redis")]
@@ -47,10 +48,11 @@ pub use jobs::{GetJob, Submit};
 pub use messages::{GetCostReport, GetStatus, Shutdown};
 #[cfg(all(feature = "gateway", feature = "redis"))]
 pub(crate) use order::Order;
-pub use reply::{Cached, Reply};
+pub use reply::Reply;
 pub use reply_stream::{ReplyStream, SseStream, StreamEvent};
 pub use router::Router;
 pub(crate) use shared::Shared;
+pub use steering::{Drain, Enable, Events, GetMetrics, Reconfigure, ResetBreaker, Subscribe, SubscribeRecipient};
 pub(crate) use supervisor::{Prepared, Supervisor, Wiring};
 
 /// Declares messages that have no reply.

@@ -144,6 +144,7 @@ impl Permit {
             let report = Report {
                 failure: failure.cloned(),
                 usage: attempt.usage,
+                took: self.sent_at.map(|_| attempt.duration),
                 answered_after,
                 rest: self.meter.rest,
                 at: now,

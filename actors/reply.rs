@@ -6,22 +6,11 @@ use std::{
 };
 
 use bytes::Bytes;
-use serde::Serialize;
 
 use crate::{
-    types::{Api, Attempt, Cost, FinishReason, ToolCall, Usage},
+    types::{Api, Attempt, Cached, Cost, FinishReason, ToolCall, Usage},
     wire::{Answer, Decoder, chat},
 };
-
-/// Why an answer came from the cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cached {
-    /// It is within `fresh_for`, or was shared with an identical request in flight.
-    Fresh,
-    /// It is within `stale_for`, and stands in for a wait or an error.
-    Stale,
-}
 
 /// Where an answer came from.
 #[derive(Clone, Debug)]

@@ -12,9 +12,9 @@ use bytes::Bytes;
 use futures_util::Stream;
 use tokio::sync::mpsc;
 
-use super::{Cached, Reply, reply::Receipt};
+use super::{Reply, reply::Receipt};
 use crate::{
-    types::{Api, Attempt, Error, ErrorKind},
+    types::{Api, Attempt, Cached, Error, ErrorKind},
     wire::{Answer, Decoder, Delta, codec},
 };
 

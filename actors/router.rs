@@ -5,25 +5,23 @@ use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message, MessageResult, ResponseFuture};
 use futures_util::future::join_all;
 use rand::rngs::SmallRng;
-use tokio::sync::Notify;
 
 use super::{
     Complete, CompleteStream, Deferred, Embed, Embeddings, GetCostReport, GetStatus, Reply, ReplyStream, Shutdown,
     Wiring,
-    call::{Call, Home},
+    call::{Call, Caller, Home, failed},
     complete::Options,
     contained,
     errands::{Counter, Site},
     now,
     provider::{Republish, Standing},
     supervisor::Stop,
-    table::{Route, Target},
+    table::{Route, Table, Target},
 };
 use crate::{
     policy::{Candidate, Plan, Seat, Situation, Step, order},
     store::{Buffers, lock},
     types::{Api, CostReport, Error, Health, Protocol, Status, one_line},
-    upstream::Client,
     wire::Request,
 };
 
@@ -33,7 +31,10 @@ const SWEEP_EVERY: Duration = Duration::from_secs(30);
 /// A provider's standing has changed.
 pub(super) struct HealthChanged(pub Arc<str>, pub Standing);
 
-super::notices!(HealthChanged);
+/// The settings have been reloaded.
+pub(super) struct TableChanged;
+
+super::notices!(HealthChanged, TableChanged);
 
 /// A call's provider has failed, refused or stalled, and it asks what to do next.
 pub(super) struct Failover {
@@ -48,10 +49,11 @@ impl Message for Failover {
 }
 
 /// The actor that applications send their messages to: [`Complete`], [`CompleteStream`], [`GetStatus`],
-/// [`GetCostReport`] and [`Shutdown`]. Its address comes from [`Understudy`](crate::Understudy), and works from any
+/// [`Shutdown`] and the rest. Its address comes from [`Understudy`](crate::Understudy), and works from any
 /// thread and any runtime.
 pub struct Router {
-    wiring: Wiring,
+    pub(super) wiring: Wiring,
+    pub(super) table: Arc<Table>,
     pub(super) home: Rc<Home>,
     /// What each provider last published, unless that was good health.
     ailing: BTreeMap<Arc<str>, Standing>,
@@ -62,7 +64,7 @@ impl Actor for Router {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        self.wiring.table.providers.iter().for_each(|provider| provider.tell(Republish));
+        self.table.providers.iter().for_each(|provider| provider.tell(Republish));
         context.run_interval(SWEEP_EVERY, |router, _| router.home.clients.iter().for_each(|client| client.sweep()));
     }
 
@@ -75,18 +77,21 @@ impl Router {
     /// Starts a Router on this thread.
     pub(crate) fn launch(wiring: Wiring) -> Addr<Self> {
         let context = super::unbounded_context();
-        let clients =
-            wiring.table.providers.iter().map(|provider| Rc::new(Client::new(provider.remote.clone()))).collect();
-        let settings = wiring.table.settings.clone();
-        let home = Rc::new(Home {
-            router: context.address(),
-            settings,
-            clients,
-            has_stopped: Notify::new(),
-            shared: wiring.shared.clone(),
-        });
-        let rng = wiring.shared.enrol(context.address());
-        context.run(Self { wiring, home, ailing: BTreeMap::new(), rng })
+        // Enrolled first, so that a reload is either in the table or still to be heard of.
+        let (rng, table) = (wiring.shared.enrol(context.address()), wiring.table());
+        let home = Home::new(context.address(), &table, wiring.shared.clone(), Rc::default());
+        context.run(Self { wiring, table, home, ailing: BTreeMap::new(), rng })
+    }
+
+    /// Runs a request as a task of its own, or refuses it.
+    fn begin<T: 'static>(
+        &mut self,
+        message: Complete,
+        is_stream: bool,
+        run: impl AsyncFnOnce(&mut Call, &mut Caller<T>) + 'static,
+    ) -> Deferred<Result<T, Error>> {
+        let accepted = contained(|| self.accept(message, is_stream)).unwrap_or_else(|| Err(Error::internal()));
+        Call::spawn(accepted.inspect_err(|error| self.home.shared.telemetry.finished(&failed(error))), run)
     }
 
     fn accept(&mut self, message: Complete, is_stream: bool) -> Result<Call, Error> {
@@ -97,7 +102,7 @@ impl Router {
         if !held.grow(request.object.bytes().len()) {
             return Err(Buffers::full());
         }
-        let route = self.wiring.table.route(&request.model)?.clone();
+        let route = self.table.route(&request.model)?.clone();
         let deadline = now + options.deadline.unwrap_or(self.home.settings.config.timeouts.deadline);
         let mut plan = Plan::new(self.seats(&route, &request, &options)?, deadline);
         lock(&running.shared.retries).note_request(now);
@@ -147,7 +152,7 @@ impl Router {
     /// A request to count tokens, and the providers that can count them.
     pub(super) fn token_counters(&mut self, message: Complete) -> Result<(Request, Vec<Counter>), Error> {
         let (request, options) = message.into_parts(false)?;
-        let route = self.wiring.table.route(&request.model)?.clone();
+        let route = self.table.route(&request.model)?.clone();
         let seats = self.seats(&route, &request, &options)?;
         let counters = seats.iter().map(|seat| &route.targets[seat.index]).filter(|target| {
             let counts = request.api == Api::Messages && target.provider.endpoint().protocol == Protocol::Anthropic;
@@ -165,7 +170,7 @@ impl Router {
     #[cfg(feature = "redis")]
     pub(super) fn check(&mut self, message: Complete) -> Result<(Request, Options), Error> {
         let (request, options) = message.into_parts(false)?;
-        let route = self.wiring.table.route(&request.model)?.clone();
+        let route = self.table.route(&request.model)?.clone();
         self.seats(&route, &request, &options).map(|_| (request, options))
     }
 
@@ -204,7 +209,7 @@ impl Handler<Complete> for Router {
     type Result = Deferred<Result<Reply, Error>>;
 
     fn handle(&mut self, message: Complete, _: &mut Context<Self>) -> Self::Result {
-        Call::spawn(contained(|| self.accept(message, false)), Call::answer_whole)
+        self.begin(message, false, Call::answer_whole)
     }
 }
 
@@ -212,7 +217,7 @@ impl Handler<Embed> for Router {
     type Result = Deferred<Result<Embeddings, Error>>;
 
     fn handle(&mut self, Embed(message): Embed, _: &mut Context<Self>) -> Self::Result {
-        Call::spawn(contained(|| self.accept(message, false)), Call::answer_whole)
+        self.begin(message, false, Call::answer_whole)
     }
 }
 
@@ -220,7 +225,7 @@ impl Handler<CompleteStream> for Router {
     type Result = Deferred<Result<ReplyStream, Error>>;
 
     fn handle(&mut self, CompleteStream(message): CompleteStream, _: &mut Context<Self>) -> Self::Result {
-        Call::spawn(contained(|| self.accept(message, true)), Call::answer_streaming)
+        self.begin(message, true, Call::answer_streaming)
     }
 }
 
@@ -248,16 +253,29 @@ impl Handler<GetStatus> for Router {
     type Result = ResponseFuture<Status>;
 
     fn handle(&mut self, _: GetStatus, _: &mut Context<Self>) -> Self::Result {
-        let Wiring { table, shared, .. } = self.wiring.clone();
+        let (table, shared) = (self.table.clone(), self.home.shared.clone());
         Box::pin(async move {
-            let providers = join_all(table.providers.iter().map(|provider| provider.status())).await;
-            Status {
-                providers: providers.into_iter().flatten().collect(),
-                routes: table.names(),
-                ledger_error: shared.ledger.error(),
-                redis: shared.redis_status(),
-            }
+            let providers = join_all(table.providers.iter().map(|provider| provider.status()))
+                .await
+                .into_iter()
+                .flatten()
+                .collect();
+            let (routes, ledger_error, redis) = (table.names(), shared.ledger.error(), shared.redis_status());
+            let mut status = Status { providers, routes, ledger_error, redis, ..Status::default() };
+            shared.telemetry.fill_in(&mut status);
+            status
         })
+    }
+}
+
+impl Handler<TableChanged> for Router {
+    type Result = ();
+
+    /// Calls that have begun keep the old table and its connections.
+    fn handle(&mut self, _: TableChanged, context: &mut Context<Self>) {
+        self.table = self.wiring.table();
+        self.home = Home::new(context.address(), &self.table, self.home.shared.clone(), self.home.has_stopped.clone());
+        self.ailing.retain(|name, _| self.table.providers.iter().any(|provider| provider.endpoint().name == *name));
     }
 }
 

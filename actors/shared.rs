@@ -11,7 +11,7 @@ use rand::{SeedableRng, rngs::SmallRng};
 
 use super::Router;
 use crate::{
-    config::{ConfigError, Settings},
+    config::{Config, ConfigError, Settings},
     policy::{Allowance, Purse},
     store::{Buffers, Cache, Ledger, lock, today},
     telemetry::Telemetry,
@@ -66,6 +66,12 @@ impl Shared {
             running: AtomicUsize::new(0),
             is_stopping: AtomicBool::new(false),
         })
+    }
+
+    pub(super) fn reconfigure(&self, config: &Config) {
+        lock(&self.retries).set_share(config.retry.budget);
+        lock(&self.hedges).set_share(config.hedge.as_ref().map_or(0.0, |hedge| hedge.budget));
+        lock(&self.purse).set_limit(config.budget.daily_usd.map(Usd::from_dollars));
     }
 
     pub(super) fn redis_status(&self) -> Option<RedisStatus> {

@@ -7,7 +7,7 @@ use crate::{
     config::{Endpoint, Settings},
     policy::{BudgetKind, Purse, Refusal},
     store::{Entry, Kind, Prices, Tariff, lock, today, until_tomorrow},
-    types::{Attempt, ProviderStatus, Totals, Usage, Usd},
+    types::{Attempt, Event, ProviderStatus, Totals, Usage, Usd},
 };
 
 /// Callers choose the names of unlisted models. Beyond this many they share one line in the books.
@@ -70,6 +70,27 @@ impl Spend {
         }
     }
 
+    pub fn reconfigure(&mut self, settings: &Arc<Settings>, endpoint: Arc<Endpoint>) {
+        self.purse.set_limit(endpoint.daily_budget);
+        self.per_request = settings.config.budget.per_request_usd.map(Usd::from_dollars);
+        self.has_budget = settings.has_budget_over(&endpoint);
+        (self.prices, self.endpoint) = (Prices::new(settings.clone(), endpoint.clone()), endpoint);
+    }
+
+    /// Warns of a daily budget that has just `refused` a request, or else of any that is nearly spent.
+    fn warn(&mut self, refused: Option<BudgetKind>, day: i64) {
+        let (is_spent, applies) = (refused.is_some(), |kind| refused.is_none_or(|refused| refused == kind));
+        let own = applies(BudgetKind::Provider).then(|| self.purse.warning(is_spent, day)).flatten();
+        let total = applies(BudgetKind::Total).then(|| lock(&self.shared.purse).warning(is_spent, day)).flatten();
+        for (provider, limit) in own
+            .map(|limit| (Some(self.endpoint.name.clone()), limit))
+            .into_iter()
+            .chain(total.map(|limit| (None, limit)))
+        {
+            self.shared.telemetry.emit(Event::Budget { provider, limit, is_spent });
+        }
+    }
+
     /// What `usage` would cost, unless a budget objects. Its request has `committed` this much to other attempts.
     pub fn quote(
         &mut self,
@@ -93,6 +114,9 @@ impl Spend {
         let mut objections = objections.into_iter().filter(|_| usd > Usd::ZERO);
         let objection =
             objections.find_map(|(kind, limit, resets)| Some(Refusal::OverBudget { kind, limit: limit?, resets }));
+        if let Some(Refusal::OverBudget { kind, .. }) = objection {
+            self.warn(Some(kind), day);
+        }
         let has_room =
             || usd == Usd::ZERO || (self.purse.has_room(usd, day) && lock(&self.shared.purse).has_room(usd, day));
         objection
@@ -140,6 +164,9 @@ impl Spend {
             let entry = Entry { day, provider: self.endpoint.name.clone(), model, kind: Kind::Call(call.purpose) };
             self.shared.ledger.record(entry, totals);
         }
+        if self.has_budget {
+            self.warn(None, day);
+        }
     }
 
     /// A name gets a line of its own once it has used tokens, which a mistyped one never does.
@@ -151,6 +178,9 @@ impl Spend {
 
     pub fn fill_in(&mut self, status: &mut ProviderStatus, now: Instant) {
         status.cost_usd = self.by_model.values().map(|totals| totals.cost_usd).sum();
+        status.budget_left_usd =
+            self.purse.left(today()).into_iter().chain(lock(&self.shared.purse).left(today())).min();
+        self.by_model.values().for_each(|totals| status.usage += totals.usage);
         status.cost_today_usd = self.purse.spent(today());
         status.unpriced_requests = self.by_model.values().map(|totals| totals.unpriced_requests).sum();
         for model in &mut status.models {

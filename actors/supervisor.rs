@@ -1,8 +1,12 @@
 //! The Supervisor actor: starts the others, keeps the schedule of pings, runs probes, and stops everything.
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{
+    rc::Rc,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
-use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, ResponseFuture};
+use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, ResponseFuture, SpawnHandle};
 use actix_http::header::HeaderMap;
 use futures_util::future::join_all;
 use rand::rngs::SmallRng;
@@ -12,15 +16,16 @@ use tokio::{
 };
 
 use super::{
-    Router, Shared, Shutdown, now,
+    Reconfigure, Router, Shared, Shutdown, now,
     permit::Permit,
-    provider::{Ping, Provider},
+    provider::{Handle, Ping, Provider, Steer},
+    router::TableChanged,
     table::Table,
 };
 use crate::{
     config::{Config, ConfigError, Settings},
     policy::PROBE_TIMEOUT,
-    store::{Prices, Tariff},
+    store::{Prices, Tariff, lock},
     types::{Failure, spoken},
     upstream::{Answered, Client, Exchange, Remote, Trust},
     wire::{Request, codec},
@@ -46,13 +51,15 @@ pub(crate) struct Prepared {
 impl Prepared {
     pub fn new(config: Config, rng: SmallRng) -> Result<Self, ConfigError> {
         let settings = Arc::new(Settings::new(config)?);
-        let (config, trust) = (&settings.config, Trust::default());
-        let locate = |error| config.locate(error);
-        check_prices(&settings).map_err(locate)?;
-        let remotes = settings.endpoints.iter().map(|endpoint| Remote::new(endpoint.clone(), &trust));
-        let remotes = remotes.collect::<Result<_, _>>().map_err(locate)?;
+        let (remotes, locate) = (remotes(&settings)?, |error| settings.config.locate(error));
         Ok(Self { shared: Arc::new(Shared::new(&settings, rng).map_err(locate)?), remotes, settings })
     }
+}
+
+fn remotes(settings: &Arc<Settings>) -> Result<Vec<Remote>, ConfigError> {
+    let trust = Trust::default();
+    let remotes = settings.endpoints.iter().map(|endpoint| Remote::new(endpoint.clone(), &trust));
+    check_prices(settings).and_then(|()| remotes.collect()).map_err(|error| settings.config.locate(error))
 }
 
 /// A budget that cannot see a model's cost would pass for holding while it does not.
@@ -76,13 +83,18 @@ fn check_prices(settings: &Arc<Settings>) -> Result<(), ConfigError> {
 #[derive(Clone)]
 pub(crate) struct Wiring {
     pub shared: Arc<Shared>,
-    pub table: Arc<Table>,
-    supervisor: Addr<Supervisor>,
+    table: Arc<Mutex<Arc<Table>>>,
+    pub(super) supervisor: Addr<Supervisor>,
     /// Turns true when a shutdown is complete.
     has_stopped: watch::Receiver<bool>,
 }
 
 impl Wiring {
+    /// The routing table as of the last reload.
+    pub fn table(&self) -> Arc<Table> {
+        lock(&self.table).clone()
+    }
+
     /// Begins a shutdown, and ends when that is complete.
     pub fn shut_down(&self) -> impl Future<Output = ()> + use<> {
         self.supervisor.do_send(Shutdown);
@@ -97,7 +109,8 @@ impl Wiring {
 
 pub(crate) struct Supervisor {
     shared: Arc<Shared>,
-    table: Arc<Table>,
+    table: Arc<Mutex<Arc<Table>>>,
+    pings: SpawnHandle,
     has_stopped: watch::Sender<bool>,
 }
 
@@ -105,9 +118,7 @@ impl Actor for Supervisor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        context.run_interval(self.table.settings.config.health.interval, |supervisor, _| {
-            supervisor.table.providers.iter().for_each(|provider| provider.tell(Ping));
-        });
+        self.schedule_pings(context);
     }
 }
 
@@ -117,17 +128,60 @@ impl Supervisor {
         let context = super::unbounded_context();
         let providers =
             remotes.into_iter().map(|remote| Provider::launch(remote, &settings, shared.clone(), context.address()));
-        let table = Arc::new(Table::new(settings.clone(), providers.collect()));
+        let table = Arc::new(Mutex::new(Arc::new(Table::new(settings.clone(), providers.collect()))));
         let (stopping, has_stopped) = watch::channel(false);
-        let supervisor = context.run(Self { shared: shared.clone(), table: table.clone(), has_stopped: stopping });
+        let supervisor = context.run(Self {
+            shared: shared.clone(),
+            table: table.clone(),
+            pings: SpawnHandle::default(),
+            has_stopped: stopping,
+        });
         let wiring = Wiring { shared, table, supervisor, has_stopped };
         let router = Router::launch(wiring.clone());
         #[cfg(feature = "redis")]
         {
-            super::sharing::pass_on_rests(&wiring.shared, wiring.table.clone());
+            super::sharing::pass_on_rests(&wiring.shared, wiring.table());
             actix_rt::spawn(super::worker::work(wiring.shared.clone(), router.clone()));
         }
         (router, wiring)
+    }
+
+    fn schedule_pings(&mut self, context: &mut Context<Self>) {
+        let table = lock(&self.table).clone();
+        context.cancel_future(self.pings);
+        let interval = table.settings.config.health.interval;
+        self.pings =
+            context.run_interval(interval, move |_, _| table.providers.iter().for_each(|provider| provider.tell(Ping)));
+    }
+
+    fn reconfigure(&mut self, config: Config, context: &mut Context<Self>) -> Result<(), ConfigError> {
+        let (settings, old) = (Arc::new(Settings::new(config)?), lock(&self.table).clone());
+        settings.check_change_from(&old.settings)?;
+        let remotes = remotes(&settings)?;
+        // Nothing below can fail.
+        let provider =
+            |remote: Remote| match old.providers.iter().find(|known| known.endpoint().name == remote.endpoint.name) {
+                Some(known) => known.reconfigured(remote, &settings),
+                None => Provider::launch(remote, &settings, self.shared.clone(), context.address()),
+            };
+        let table = Arc::new(Table::new(settings.clone(), remotes.into_iter().map(provider).collect()));
+        let is_gone =
+            |known: &&Arc<Handle>| settings.endpoints.iter().all(|endpoint| endpoint.name != known.endpoint().name);
+        old.providers.iter().filter(is_gone).for_each(|gone| gone.tell(Steer::Retire));
+        self.shared.reconfigure(&settings.config);
+        *lock(&self.table) = table;
+        self.shared.routers().iter().for_each(|router| router.do_send(TableChanged));
+        self.schedule_pings(context);
+        Ok(())
+    }
+}
+
+impl Handler<Reconfigure> for Supervisor {
+    type Result = Result<(), ConfigError>;
+
+    fn handle(&mut self, Reconfigure(config): Reconfigure, context: &mut Context<Self>) -> Self::Result {
+        let result = super::contained(|| self.reconfigure(config, context));
+        result.unwrap_or_else(|| Err(ConfigError::new("", "an internal error stopped the reload")))
     }
 }
 
@@ -160,7 +214,7 @@ impl Handler<Shutdown> for Supervisor {
     type Result = ResponseFuture<()>;
 
     fn handle(&mut self, _: Shutdown, context: &mut Context<Self>) -> Self::Result {
-        let (shared, table, supervisor) = (self.shared.clone(), self.table.clone(), context.address());
+        let (shared, table, supervisor) = (self.shared.clone(), lock(&self.table).clone(), context.address());
         let is_first = shared.begin_shutdown();
         Box::pin(async move {
             if !is_first {

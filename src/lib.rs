@@ -37,15 +37,17 @@ mod wire;
 
 pub use actix::Addr;
 pub use actors::{
-    Cached, Complete, CompleteStream, CountTokens, Embed, Embeddings, GetCostReport, GetStatus, Reply, ReplyStream,
-    Router, Shutdown, SseStream, StoredResponse, StreamEvent, TokenCount,
+    Complete, CompleteStream, CountTokens, Drain, Embed, Embeddings, Enable, Events, GetCostReport, GetMetrics,
+    GetStatus, Reconfigure, Reply, ReplyStream, ResetBreaker, Router, Shutdown, SseStream, StoredResponse, StreamEvent,
+    Subscribe, SubscribeRecipient, TokenCount,
 };
 #[doc(inline)]
 pub use config::{Config, ConfigError, ProviderConfig};
 pub use system::Understudy;
 pub use types::{
-    Attempt, BreakerState, Cost, CostReport, CostRow, Error, ErrorKind, FinishReason, Health, ModelStatus, Priority,
-    ProviderStatus, Purpose, Race, RedisStatus, Status, ToolCall, Totals, Usage, Usd, Verdict,
+    Attempt, BreakerState, Cached, Cost, CostReport, CostRow, Ending, Error, ErrorKind, Event, FinishReason, Health,
+    Incident, ModelStatus, Percentiles, Priority, ProviderStatus, Purpose, Race, RedisStatus, Requests, Slice, Status,
+    ToolCall, Totals, Usage, Usd, Verdict, Vitals,
 };
 #[cfg(feature = "redis")]
 pub use {

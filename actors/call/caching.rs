@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::{Call, Found};
 use crate::{
-    actors::{Cached, now, reply::Receipt},
+    actors::{now, reply::Receipt},
     store::{Cache, CacheKey, Copy, Entry, Kind, Lookup, today},
-    types::{Error, ErrorKind, Totals},
+    types::{Cached, Error, ErrorKind, Event, Totals},
 };
 
 pub(super) struct Cacheable(Arc<Cache>, CacheKey);
@@ -77,6 +77,7 @@ impl Call {
     }
 
     fn serve(&mut self, copy: Arc<Copy>, how: Cached) -> Found {
+        self.home.shared.telemetry.emit(Event::CacheStoodIn(how));
         let origin = &copy.origin;
         let entry = Entry { day: today(), provider: origin.provider.clone(), model: "".into(), kind: Kind::Saved };
         self.running.shared.ledger.record(entry, Totals::of_call(origin.usage, origin.cost, origin.duration));

@@ -8,7 +8,9 @@ use std::{
 
 use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::sync::oneshot;
+use tracing::Span;
 
+use super::telling::record_attempt;
 use crate::{
     actors::{
         permit::{Meter, Permit, RaceSlot},
@@ -39,6 +41,7 @@ pub(super) struct Flight {
     /// Another attempt has run beside it.
     pub was_raced: bool,
     pub began: Instant,
+    span: Span,
     /// The setting that bounds it, and that setting's value.
     limit: (&'static str, Duration),
     exchange: Option<LocalBoxFuture<'static, Result<Answered, Failure>>>,
@@ -51,8 +54,8 @@ pub(super) enum News {
 }
 
 impl Flight {
-    pub fn new(seat: usize, permit: Box<Permit>, watch: Watch, now: Instant) -> Self {
-        Self { seat, permit, watch, was_raced: false, began: now, limit: ("", Duration::ZERO), exchange: None }
+    pub fn new(seat: usize, permit: Box<Permit>, watch: Watch, span: Span, now: Instant) -> Self {
+        Self { span, seat, permit, watch, was_raced: false, began: now, limit: ("", Duration::ZERO), exchange: None }
     }
 
     /// Waits on `exchange` for as long as `limit` allows from `began`.
@@ -118,6 +121,7 @@ impl Flight {
     /// Ends the attempt: a success, unless there is a `failure`.
     pub fn finish(&mut self, failure: Option<&Failure>, now: Instant) -> Attempt {
         let attempt = self.permit.finish(failure, now);
+        record_attempt(&std::mem::replace(&mut self.span, Span::none()), &attempt);
         let race = match attempt.verdict {
             Verdict::Success => Race::Won,
             Verdict::Abandoned => Race::Cancelled,

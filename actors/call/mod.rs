@@ -10,6 +10,7 @@ mod flight;
 mod holder;
 mod relay;
 mod search;
+mod telling;
 
 use std::{panic::AssertUnwindSafe, rc::Rc, sync::Arc, time::Instant};
 
@@ -17,14 +18,15 @@ use actix::{Addr, dev::OneshotSender};
 use futures_util::{FutureExt, future::OptionFuture};
 use tokio::sync::Notify;
 
-use self::{caching::Cacheable, flight::Flight};
+pub(super) use self::telling::failed;
+use self::{caching::Cacheable, flight::Flight, telling::Story};
 use super::{
     Deferred, Reply, ReplyStream, Router, Shared,
     complete::Options,
     now,
     reply::Receipt,
     shared::Running,
-    table::{Route, Target},
+    table::{Route, Table, Target},
 };
 use crate::{
     config::{Config, Settings},
@@ -41,8 +43,15 @@ pub(super) struct Home {
     pub settings: Arc<Settings>,
     /// One for each provider, in the table's order.
     pub clients: Vec<Rc<Client>>,
-    pub has_stopped: Notify,
+    pub has_stopped: Rc<Notify>,
     pub shared: Arc<Shared>,
+}
+
+impl Home {
+    pub fn new(router: Addr<Router>, table: &Table, shared: Arc<Shared>, has_stopped: Rc<Notify>) -> Rc<Self> {
+        let clients = table.providers.iter().map(|provider| Rc::new(Client::new(provider.remote.clone()))).collect();
+        Rc::new(Self { router, settings: table.settings.clone(), clients, has_stopped, shared })
+    }
 }
 
 pub(super) struct Call {
@@ -63,6 +72,7 @@ pub(super) struct Call {
     flights: Vec<Flight>,
     /// Set while the answer is one for the cache.
     lead: Option<Lead>,
+    story: Story,
 }
 
 /// How an answer began.
@@ -97,21 +107,37 @@ impl Call {
         options: Options,
         (plan, first): (Plan, Step),
     ) -> Self {
+        let story = Story::new(&request, &options);
         let (request, deadline, step) = (Rc::new(request), plan.deadline().unwrap_or_else(now), Some(first));
         let (attempts, flights) = (Vec::with_capacity(1), Vec::with_capacity(1));
-        Self { home, running, held, route, request, options, plan, step, deadline, attempts, flights, lead: None }
+        Self {
+            home,
+            running,
+            held,
+            route,
+            request,
+            options,
+            plan,
+            step,
+            deadline,
+            attempts,
+            flights,
+            lead: None,
+            story,
+        }
     }
 
-    /// Runs an accepted call as a task of its own. `accepted` is `None` if accepting it panicked.
+    /// Runs an accepted call as a task of its own.
     pub fn spawn<T: 'static>(
-        accepted: Option<Result<Self, Error>>,
+        accepted: Result<Self, Error>,
         run: impl AsyncFnOnce(&mut Self, &mut Caller<T>) + 'static,
     ) -> Deferred<Result<T, Error>> {
         Deferred(Box::new(move |reply| {
             let mut caller = Caller(reply);
-            match accepted.unwrap_or_else(|| Err(Error::internal())) {
+            match accepted {
                 Ok(mut call) => drop(actix_rt::spawn(async move {
                     if AssertUnwindSafe(run(&mut call, &mut caller)).catch_unwind().await.is_err() {
+                        (!call.story.is_told()).then(|| call.tell_end(Err(&Error::internal())));
                         caller.reply(Err(Error::internal()));
                     }
                 })),
@@ -123,23 +149,27 @@ impl Call {
     pub async fn answer_whole<T: From<Reply>>(&mut self, caller: &mut Caller<T>) {
         let Some(found) = self.begin(caller).await else { return };
         let reply = match found {
-            Found::Cached(copy, receipt) => Ok(Reply::new(self.request.api, copy.body.clone(), receipt)),
+            Found::Cached(copy, receipt) => Ok((copy.body.clone(), receipt)),
             Found::Live(mut flight, Answered::Whole(Judged { body, stored_id, .. }, _)) => {
                 let attempt = flight.finish(None, now());
                 self.pin(stored_id, &attempt);
                 if let Some(lead) = self.lead.take() {
                     lead.keep(&body, attempt.clone(), now());
                 }
-                Ok(Reply::new(self.request.api, body, self.receipt(attempt)))
+                Ok((body, self.receipt(attempt)))
             }
             Found::Live(_, Answered::Stream(_)) => Err(Error::internal()),
         };
-        caller.reply(reply.map(T::from));
+        self.tell_end(reply.as_ref().map(|(_, receipt)| receipt));
+        caller.reply(reply.map(|(body, receipt)| Reply::new(self.request.api, body, receipt).into()));
     }
 
     pub async fn answer_streaming(&mut self, caller: &mut Caller<ReplyStream>) {
         match self.begin(caller).await {
-            Some(Found::Cached(copy, receipt)) => caller.reply(Ok(relay::replay(self.request.api, &copy, receipt))),
+            Some(Found::Cached(copy, receipt)) => {
+                self.tell_end(Ok(&receipt));
+                caller.reply(Ok(relay::replay(self.request.api, &copy, receipt)));
+            }
             Some(Found::Live(flight, Answered::Stream(flow))) => Box::pin(self.relay(flight, flow, caller)).await,
             Some(Found::Live(..)) => caller.reply(Err(Error::internal())),
             None => {}
@@ -169,7 +199,8 @@ impl Call {
                 () = has_stopped => Err(Error::shutting_down()),
             },
         };
-        result.or_else(|error| self.stand_in_for(error)).map_err(|error| caller.reply(Err(error))).ok()
+        let result = result.or_else(|error| self.stand_in_for(error));
+        result.inspect_err(|error| self.tell_end(Err(error))).map_err(|error| caller.reply(Err(error))).ok()
     }
 
     async fn go_to_holder_and_search(&mut self) -> Result<Found, Error> {

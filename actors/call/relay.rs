@@ -72,6 +72,7 @@ impl Call {
         let (sender, receiver) = mpsc::channel(BUFFERED_RUNS + 1);
         // The end has its place from the start, so that even a reader who has stopped will find it.
         let Ok(end) = sender.clone().try_reserve_owned() else { return };
+        self.story.note_first_token(now());
         flight.read_meter(&flow);
         let so_far = flight.permit.attempt(None, now());
         let receipt = Receipt::new(&so_far, [&self.attempts[..], std::slice::from_ref(&so_far)].concat(), None);
@@ -86,6 +87,9 @@ impl Call {
         };
         let (result, flow) =
             result.map_or_else(|error| (Err(error), None), |(receipt, flow)| (Ok(receipt), Some(flow)));
+        if result.is_ok() || !outlet.sender.is_closed() {
+            self.tell_end(result.as_ref());
+        }
         end.send(Piece::End(Box::new(result)));
         OptionFuture::from(flow.map(Flow::drain)).await;
     }

@@ -200,7 +200,7 @@ impl Call {
             search.hedge_at = self.hedge_delay(now).map(|delay| now + delay);
         }
 
-        let (target, request) = (self.target(seat), self.request.clone());
+        let (target, request) = (&self.route.targets[self.plan.seats()[seat].index], self.request.clone());
         let endpoint = target.provider.endpoint();
         let limit = if request.is_stream {
             ("first_token", endpoint.timeouts.first_token)
@@ -219,7 +219,8 @@ impl Call {
         let mut outgoing = exchange.outgoing();
         permit.left_out = outgoing.as_mut().map(|outgoing| std::mem::take(&mut outgoing.left_out)).unwrap_or_default();
         permit.send(now);
-        self.flights.push(Flight::new(seat, permit, watch, now).awaiting(exchange.run(outgoing), limit, now));
+        let span = self.story.attempt(self.request.api, endpoint, permit.model(), now);
+        self.flights.push(Flight::new(seat, permit, watch, span, now).awaiting(exchange.run(outgoing), limit, now));
         if self.flights.len() > 1 {
             self.flights.iter_mut().for_each(|flight| flight.was_raced = true);
         }
@@ -235,14 +236,25 @@ impl Call {
             (None, Some(flight)) => (flight.seat, None, "the provider is stalled"),
             (None, None) => return,
         };
-        let name = |seat| &*self.target(seat).provider.endpoint().name;
+        let name = |seat| &self.target(seat).provider.endpoint().name;
         if from != to {
-            self.running.shared.telemetry.failover(name(from), name(to), verdict, cause, now);
+            self.running.shared.telemetry.failover(
+                name(from),
+                name(to),
+                verdict,
+                cause,
+                self.options.request_id(),
+                now,
+            );
         }
     }
 
     fn hedge_delay(&self, now: Instant) -> Option<Duration> {
-        let hedge = self.config().hedge.as_ref().filter(|_| !self.request.can_act && self.plan.seats().len() > 1)?;
+        let hedge = self
+            .config()
+            .hedge
+            .as_ref()
+            .filter(|hedge| hedge.budget > 0.0 && !self.request.can_act && self.plan.seats().len() > 1)?;
         lock(&self.running.shared.hedges).note_request(now);
         match hedge.after {
             HedgeAfter::Fixed(delay) => Some(delay),

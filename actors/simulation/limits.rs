@@ -48,6 +48,22 @@ fn waiting_for_one_provider_covers_its_short_rests_and_keeps_earlier_ones_in_pla
 }
 
 #[test]
+fn a_burst_beyond_a_whole_minute_is_refused_at_once_too() {
+    for limits in ["rpm = 600", "rpm = 1200\ntpm = 48000"] {
+        World::run(&[limits], "", async |world, [a, ..]| {
+            // What each reserves.
+            a.set(well().usage(20, 100));
+            let answers = world.traffic(1000, 0.0, |_| hello().max_tokens(100)).await;
+            let refusals: Vec<_> = answers.iter().filter(|(end, _)| end.is_err()).map(|(_, took)| *took).collect();
+            assert!(
+                refusals.len() > 300 && refusals.iter().all(|took| *took == 0.0) && slowest(&answers) > 64.8,
+                "{limits}: {refusals:?}"
+            );
+        });
+    }
+}
+
+#[test]
 fn a_burst_fills_the_queues_of_all_providers() {
     World::run(&["rpm = 600", "rpm = 1200"], "[queue]\nmax_wait = '10s'", async |world, _| {
         let sources = sources(&world.traffic(400, 0.0, |_| hello()).await);

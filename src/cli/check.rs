@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::{Failure, SettingsFile, terminal::table};
 use crate::{
-    Complete, Embed, Error, Router, Understudy,
+    Complete, Embed, Error, Router, Understudy, Verdict,
     config::{Budget, Settings},
     types::spoken,
 };
@@ -45,9 +45,15 @@ pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
     });
     for (names, result) in join_all(each_provider).await.into_iter().flatten() {
         failures += usize::from(result.is_err());
-        rows.push(names.into_iter().chain([result.unwrap_or_else(|why| format!("FAILED {why}"))]).collect());
+        rows.push(names.into_iter().chain([result.unwrap_or_else(|why| format!("FAILED, {why}"))]).collect());
     }
     io::stdout().write_all(table(&rows, 4).as_bytes())?;
+    let serving = |route| {
+        endpoints.iter().filter(|endpoint| endpoint.models.is_empty() || endpoint.models.contains_key(route)).count()
+    };
+    for route in endpoints.iter().flat_map(|endpoint| endpoint.models.keys()).filter(|route| serving(*route) == 1) {
+        eprintln!("warning: the route `{route}` has no backup");
+    }
     if failures == 0 { Ok(()) } else { Err(Failure::Other(format!("{failures} of {} checks failed", rows.len() - 1))) }
 }
 
@@ -81,6 +87,17 @@ async fn try_model(router: &Addr<Router>, provider: &str, route: &str) -> Result
     Ok(format!("ok: answers in {plain}, and streams a tool loop"))
 }
 
+/// What went wrong, and the likely way to mend it.
 fn cause(error: &Error) -> String {
-    error.attempts().last().and_then(|attempt| attempt.message.clone()).unwrap_or_else(|| error.to_string())
+    let Some(attempt) = error.attempts().last() else { return error.to_string() };
+    let message = attempt.message.as_deref().unwrap_or_default();
+    let fix = match (attempt.verdict, attempt.status) {
+        (_, None) if message.contains("certificate") => "set `ca_file` if its certificate is your own",
+        (Verdict::Fault, None | Some(200..500)) => "check `base_url`, and that the server is running",
+        (Verdict::Unusable, _) if message.contains("unknown model") => "check the name in `models`, and `base_url`",
+        (Verdict::Unusable, _) => "check its key, and the account's credit and access",
+        (Verdict::CannotServe | Verdict::CallersFault, _) => "a `preset`, `set` or `drop` may mend that",
+        _ => "try again later",
+    };
+    format!("{fix}: {message}")
 }

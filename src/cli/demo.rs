@@ -4,6 +4,7 @@ use std::{
     cell::RefCell,
     io::{self, Write},
     rc::Rc,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -11,10 +12,13 @@ use actix::Addr;
 
 use super::{
     Failure,
+    serve::stop_signals,
     terminal::{Colour, paint},
 };
 use crate::{
     BreakerState, Complete, Config, Error, GetStatus, Health, ProviderStatus, Router, Understudy,
+    config::Price,
+    gateway::Gateway,
     testing::{Behaviour, FakeProvider},
     types::spoken,
 };
@@ -75,6 +79,37 @@ pub(super) async fn run() -> Result<(), Failure> {
     let Seen { sent, lost, slowest_ever, .. } = *seen.borrow();
     writeln!(out, "\n{sent} requests, {lost} lost. The slowest took {}.", spoken(slowest_ever))?;
     if lost == 0 { Ok(()) } else { Err(Failure::Other(format!("{lost} requests were lost"))) }
+}
+
+/// The same providers behind the status page, under steady traffic until Ctrl-C.
+pub(super) async fn serve(port: u16) -> Result<(), Failure> {
+    let fakes = [FakeProvider::start("primary")?, FakeProvider::start("backup")?];
+    let well = Behaviour::healthy().delay(LATENCY).usage(900, 120);
+    fakes.iter().for_each(|fake| fake.set(well.clone()));
+    let provider = |fake: &FakeProvider| fake.config().model("chat", "fake").with(|provider| provider.rpm = Some(3000));
+    let mut config = fakes.iter().map(provider).fold(Config::new(), Config::provider);
+    config.prices.insert("fake".into(), Price::new(0.1, 0.4));
+    config.server.listen.set_port(port);
+    let stage = move |provider: &str, act: &str| {
+        let behaviour = match act {
+            "mend" => well.clone(),
+            "fail" => Behaviour::error(503, "overloaded"),
+            "hang" => Behaviour::hang(),
+            "throttle" => Behaviour::throttle(Duration::from_secs(5)),
+            _ => return false,
+        };
+        fakes.iter().find(|fake| fake.config().name == provider).map(|fake| fake.set(behaviour)).is_some()
+    };
+    let (mut stop, gateway) = (stop_signals()?, Gateway::start_on(config, Some(Arc::new(stage))).await?);
+    eprintln!("The demo is at http://{} until Ctrl-C.", gateway.address());
+    let (router, mut clock) =
+        (gateway.system().router(), tokio::time::interval(Duration::from_secs(1) / REQUESTS_A_SECOND));
+    loop {
+        tokio::select! {
+            _ = clock.tick() => router.do_send(Complete::new("chat").user("Hello").deadline(Duration::from_secs(20))),
+            () = stop() => return Ok(()),
+        }
+    }
 }
 
 async fn ask(router: Addr<Router>, seen: Rc<RefCell<Seen>>) {

@@ -2,31 +2,37 @@
 
 use std::io;
 
-use tracing_subscriber::EnvFilter;
-
-use super::{Failure, SettingsFile, terminal::has_colour};
+use super::{Failure, SettingsFile};
 use crate::gateway::Gateway;
 
 pub(super) async fn run(settings: &SettingsFile) -> Result<(), Failure> {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn,understudy=info"));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_ansi(has_colour(&io::stderr()))
-        .with_target(false)
-        .init();
     // Each open stream takes two descriptors, and the usual soft limit is 1,024.
     if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
         tracing::warn!("the limit on open files could not be raised: {error}");
     }
     let mut stop = stop_signals()?;
+    #[cfg(unix)]
+    let hangups = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?;
     let gateway = Gateway::start(settings.load()?).await?;
+    #[cfg(unix)]
+    actix_rt::spawn(reload(hangups, settings.clone(), gateway.system().router()));
     tracing::info!("listening on http://{}", gateway.address());
     stop().await;
     tracing::info!("finishing the requests that are running; a second signal stops at once");
     tokio::select! {
         () = gateway.shutdown() => Ok(()),
         () = stop() => Err(Failure::Other("stopped before the running requests had finished".into())),
+    }
+}
+
+#[cfg(unix)]
+async fn reload(mut hangups: tokio::signal::unix::Signal, settings: SettingsFile, router: actix::Addr<crate::Router>) {
+    while hangups.recv().await.is_some() {
+        let reloaded = async { router.send(crate::Reconfigure(settings.load()?)).await.unwrap_or(Ok(())) };
+        match reloaded.await {
+            Ok(()) => tracing::info!("the settings are reloaded"),
+            Err(error) => tracing::error!("nothing was changed: {}", crate::types::one_line(&error.to_string())),
+        }
     }
 }
 

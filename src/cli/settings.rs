@@ -7,7 +7,7 @@ use std::{
 
 use crate::{Config, ConfigError};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(super) struct SettingsFile {
     /// The settings file. Variables that are not set come from a `.env` beside it or in the current folder
     #[arg(long = "config", short = 'c', value_name = "FILE", default_value = "understudy.toml")]
@@ -16,7 +16,17 @@ pub(super) struct SettingsFile {
 
 impl SettingsFile {
     pub fn load(&self) -> Result<Config, ConfigError> {
-        let config = Config::from_file(&self.path)?;
+        self.with_variables(Config::from_file(&self.path)?)
+    }
+
+    /// For a command that keeps to the shared limits, and leaves the durable queue to the gateways.
+    pub fn load_for_one_task(&self) -> Result<Config, ConfigError> {
+        let mut config = self.load()?;
+        config.redis.iter_mut().for_each(|redis| redis.concurrency = 0);
+        Ok(config)
+    }
+
+    pub fn with_variables(&self, config: Config) -> Result<Config, ConfigError> {
         Ok(config.variables(dotenv(Path::new(".env"))?).variables(dotenv(&self.path.with_file_name(".env"))?))
     }
 }

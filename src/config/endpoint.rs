@@ -105,6 +105,15 @@ impl Endpoint {
         }
     }
 
+    /// Whether what was learned of `other`'s health holds for this one too.
+    pub fn is_same_account(&self, other: &Self) -> bool {
+        let is_same_key = match (&self.key, &other.key) {
+            (Some(Key::Fixed(own)), Some(Key::Fixed(other))) => own.expose_secret() == other.expose_secret(),
+            (own, other) => own.is_some() == other.is_some(),
+        };
+        self.url == other.url && self.protocol == other.protocol && is_same_key
+    }
+
     /// The name that tells whether `model` gives the same vectors as another provider's.
     pub fn identity_of<'a>(&'a self, model: &'a str) -> &'a str {
         self.same_as.get(model).map_or(model, String::as_str)

@@ -23,6 +23,8 @@ pub(crate) use endpoint::Endpoint;
 pub use error::ConfigError;
 use error::Source;
 pub(crate) use key::Key;
+#[cfg(feature = "cli")]
+pub(crate) use presets::PRESETS;
 pub(crate) use presets::{Feature, Preset, Reasoning, ToolIds};
 pub use provider::{Limits, OnLimit, ProviderConfig, ProviderTimeouts};
 pub(crate) use proxy::Proxy;
@@ -52,6 +54,7 @@ pub use crate::types::Protocol;
 /// # Ok::<(), understudy::ConfigError>(())
 /// ```
 #[derive(Clone, Debug, Default, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// The providers, best first unless they have a `priority`.
@@ -130,6 +133,14 @@ impl Config {
     /// Makes every check that a start would make of the settings, and starts nothing.
     pub fn validate(&self) -> Result<(), ConfigError> {
         Settings::new(self.clone()).map(drop)
+    }
+
+    /// The file that these settings came from, as it is now.
+    #[cfg(feature = "gateway")]
+    pub(crate) fn read_again(&self) -> Result<Self, ConfigError> {
+        let path = self.source.as_ref().and_then(|source| source.path.as_ref());
+        let path = path.ok_or_else(|| ConfigError::new("", "these settings did not come from a file"))?;
+        Ok(Self { variables: self.variables.clone(), ..Self::from_file(path)? })
     }
 
     fn variable(&self, name: &str) -> Option<SecretString> {

@@ -41,6 +41,20 @@ pub(crate) struct Preset {
     pub signs_tool_calls: bool,
 }
 
+impl Preset {
+    /// The vendor's name in OpenTelemetry's conventions.
+    pub fn otel_name(&self) -> Option<&'static str> {
+        match self.name {
+            "" => None,
+            "azure" => Some("azure.ai.openai"),
+            "gemini" => Some("gcp.gemini"),
+            "bedrock" => Some("aws.bedrock"),
+            "xai" => Some("x_ai"),
+            name => Some(name),
+        }
+    }
+}
+
 /// Something that a request may need, and that changes its meaning if ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Feature {
@@ -124,7 +138,7 @@ const COMPATIBLE: Preset = Preset {
 const LOCAL: Preset = Preset { is_local: true, has_responses: true, ..COMPATIBLE };
 
 #[rustfmt::skip]
-pub(super) const PRESETS: &[Preset] = &[
+pub(crate) const PRESETS: &[Preset] = &[
     OPENAI,
     Preset {
         name: "azure", url: "", hosts: &[("", ".openai.azure.com"), ("", ".services.ai.azure.com")],

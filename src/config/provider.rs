@@ -8,6 +8,7 @@ use super::{Key, Protocol, sections::section, units::duration};
 
 /// One account at one API.
 #[derive(Clone, Debug, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct ProviderConfig {
     /// Its name in replies, status and logs; by default its preset's.
@@ -139,15 +140,19 @@ section! {
     ProviderTimeouts {
         /// Looking up, connecting and the TLS handshake together.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         connect: Option<Duration> = None,
         /// One plain attempt.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         request: Option<Duration> = None,
         /// One streaming attempt, to its first content.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         first_token: Option<Duration> = None,
         /// Silence in a stream after its first content.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         idle: Option<Duration> = None,
     }
 }
@@ -166,6 +171,7 @@ section! {
 
 /// What a request does that meets a provider's limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum OnLimit {
     /// It goes to the next provider.

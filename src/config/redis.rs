@@ -28,12 +28,15 @@ section! {
         concurrency: usize = 128,
         /// How long a job may wait for its answer.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         jobs_expire_after: Duration = Duration::from_hours(24),
         /// How long a finished job can be read.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         keep_results_for: Duration = Duration::from_hours(24),
         /// How long a router may be silent before its jobs go to another.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         reclaim_after: Duration = Duration::from_secs(15),
     }
 }

@@ -15,6 +15,7 @@ macro_rules! section {
     ($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $field:ident: $type:ty = $default:expr,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Debug, PartialEq, serde::Deserialize)]
+        #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
         #[serde(default, deny_unknown_fields)]
         #[non_exhaustive]
         pub struct $name {
@@ -35,17 +36,22 @@ section! {
     Server {
         /// The address to listen on. Any but loopback needs `api_key_env`.
         #[serde(deserialize_with = "address")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         listen: SocketAddr = (Ipv4Addr::LOCALHOST, 4000).into(),
         /// The largest request body, in bytes.
         #[serde(deserialize_with = "size")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         max_body: usize = 64 << 20,
         /// How long a shutdown waits for running requests, in the library too.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         drain: Duration = Duration::from_mins(10),
         /// Threads that serve requests; by default one for each core.
         workers: Option<usize> = None,
         /// The variable that holds the key which callers must present.
         api_key_env: Option<String> = None,
+        /// The variable that holds the key for `/admin`, which is off without one.
+        admin_key_env: Option<String> = None,
         /// Names other than loopback's that `Host` and `Origin` may carry when there is no key.
         allowed_hosts: Vec<String> = Vec::new(),
     }
@@ -61,18 +67,23 @@ section! {
     Timeouts {
         /// Looking up, connecting and the TLS handshake together.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         connect: Duration = Duration::from_secs(5),
         /// One plain attempt, to the end of its reply.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         request: Duration = Duration::from_mins(10),
         /// One streaming attempt, to its first content. Keep-alives do not extend it.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         first_token: Duration = Duration::from_mins(10),
         /// Silence in a stream after its first content, from the provider or from the reader.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         idle: Duration = Duration::from_mins(2),
         /// All attempts and waits of one request, until its answer begins.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         deadline: Duration = Duration::from_mins(20),
     }
 }
@@ -84,9 +95,11 @@ section! {
         max_attempts: u32 = 6,
         /// The longest first pause. It doubles each round, and the pause is a random part of it.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         base_delay: Duration = Duration::from_millis(500),
         /// Where the doubling stops.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         max_delay: Duration = Duration::from_secs(60),
         /// Repeats allowed for each recent request, on top of ten a second.
         budget: f64 = 0.2,
@@ -100,14 +113,17 @@ section! {
         failure_threshold: u32 = 5,
         /// It also opens when half of at least 20 calls in this time fail.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         window: Duration = Duration::from_secs(60),
         /// Successful trials that close it.
         success_threshold: u32 = 3,
         /// The time until its first probe. It doubles after each failed trial.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         open_for: Duration = Duration::from_secs(1),
         /// Where that doubling stops.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         max_open_for: Duration = Duration::from_secs(30),
     }
 }
@@ -117,6 +133,7 @@ section! {
     HealthChecks {
         /// The time between free pings of an idle provider.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         interval: Duration = Duration::from_secs(60),
         /// Whether to spend a few tokens on probes. Without them real requests are the trials, and hangs are not found.
         probe: bool = true,
@@ -130,12 +147,15 @@ section! {
         capacity: usize = 20_000,
         /// The most bytes of bodies held at once.
         #[serde(deserialize_with = "size")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         max_buffered: usize = 1 << 30,
         /// The longest that a request waits for a limit or a cooldown.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         max_wait: Duration = Duration::from_secs(65),
         /// How far into an outage of all providers requests still wait for one to return.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         outage_wait: Duration = Duration::from_secs(10),
     }
 }
@@ -150,6 +170,7 @@ section! {
 
 /// What happens when a stream breaks off after content has gone out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum OnCut {
     /// The stream ends in an error.
@@ -168,6 +189,7 @@ section! {
 
 /// How providers of one priority share requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Balance {
     /// At random, in proportion to `weight`.
@@ -182,6 +204,7 @@ section! {
     /// `[hedge]`: a second call for a single late one. Both are paid for.
     Hedge {
         /// When a call counts as late.
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         after: HedgeAfter = HedgeAfter::Auto,
         /// Hedges allowed for each recent request.
         budget: f64 = 0.1,
@@ -214,12 +237,15 @@ section! {
     Cache {
         /// A copy this young stands in for a wait or a final error.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         stale_for: Duration = Duration::ZERO,
         /// A copy this young stands in for a call.
         #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         fresh_for: Duration = Duration::ZERO,
         /// The most bytes kept.
         #[serde(deserialize_with = "size")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
         max_size: usize = 256 << 20,
     }
 }
@@ -238,6 +264,7 @@ section! {
 
 /// `[prices.MODEL]`, in dollars for a million tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Price {
     /// Prompt tokens.

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
-    Config, ConfigError, Endpoint, HedgeAfter, Limits, Timeouts,
+    Config, ConfigError, Endpoint, HedgeAfter, Limits, Server, Timeouts,
     error::{KEYS_STAY_OUT, looks_like_a_key},
     key,
 };
@@ -23,6 +23,37 @@ impl Settings {
     pub fn new(config: Config) -> Result<Self, ConfigError> {
         let endpoints = check_sections(&config).and_then(|()| endpoints(&config));
         Ok(Self { endpoints: endpoints.map_err(|error| config.locate(error))?, config })
+    }
+
+    /// Refuses a change to anything that is set up once, so that no reload is ever half applied.
+    pub fn check_change_from(&self, old: &Self) -> Result<(), ConfigError> {
+        let (new_config, old_config) = (&self.config, &old.config);
+        let shared = |settings: &Self| {
+            let each = settings
+                .endpoints
+                .iter()
+                .map(|one| (one.name.clone(), one.limits.clone(), one.model_limits.clone(), one.daily_budget));
+            settings.config.redis.as_ref().map(|_| (each.collect::<Vec<_>>(), settings.config.budget.daily_usd))
+        };
+        let changes = [
+            (
+                "server",
+                "`[server]`",
+                Server { drain: old_config.server.drain, ..new_config.server.clone() } != old_config.server,
+            ),
+            ("cache", "`[cache]`", new_config.cache != old_config.cache),
+            ("redis", "`[redis]`", new_config.redis != old_config.redis),
+            ("queue.max_buffered", "`max_buffered`", new_config.queue.max_buffered != old_config.queue.max_buffered),
+            ("budget", "whether and where a ledger is kept", new_config.ledger_path() != old_config.ledger_path()),
+            (
+                "provider",
+                "the providers' names, order, limits or budgets while Redis shares them",
+                shared(self) != shared(old),
+            ),
+        ];
+        changes.into_iter().find(|(.., is_changed)| *is_changed).map_or(Ok(()), |(setting, what, _)| {
+            Err(new_config.locate(ConfigError::new(setting, format!("changing {what} takes a restart"))))
+        })
     }
 
     pub fn has_budget_over(&self, endpoint: &Endpoint) -> bool {

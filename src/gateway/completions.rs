@@ -81,11 +81,26 @@ pub(super) fn with_options(mut message: Complete, headers: &HeaderMap) -> Result
                 })
             }
             "authorization" | "x-api-key" | "api-key" => message.credential(identity(headers)),
+            #[cfg(feature = "cli")]
+            "traceparent" => message.header("traceparent", value).within(callers_trace(text()?)),
             name if FORWARDED.contains(&name) => message.header(name, value),
             _ => message,
         };
     }
     Ok(message)
+}
+
+/// A span that carries on the caller's trace, if traces are exported.
+#[cfg(feature = "cli")]
+fn callers_trace(traceparent: &str) -> tracing::Span {
+    use opentelemetry::propagation::TextMapPropagator;
+    let span = tracing::info_span!(target: crate::telemetry::SPANS, "gateway", otel.kind = "server");
+    if !span.is_disabled() {
+        let headers = std::collections::HashMap::from([("traceparent".to_owned(), traceparent.to_owned())]);
+        let context = opentelemetry_sdk::propagation::TraceContextPropagator::new().extract(&headers);
+        let _ = tracing_opentelemetry::OpenTelemetrySpanExt::set_parent(&span, context);
+    }
+    span
 }
 
 fn labelled(provider: &str, attempts: &[Attempt], cached: Option<Cached>) -> HttpResponseBuilder {

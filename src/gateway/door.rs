@@ -13,14 +13,27 @@ use crate::{Config, ConfigError};
 pub(super) struct Door {
     /// Digests are compared, so that not even the key's length shows in the time taken.
     key: Option<Digest>,
+    admin_key: Option<Digest>,
     allowed_hosts: Vec<String>,
 }
 
 impl Door {
     pub fn new(config: &Config) -> Result<Self, ConfigError> {
         let server = &config.server;
-        let key = server.api_key_env.as_ref().map(|variable| config.key_from("server.api_key_env", variable));
-        let key = key.transpose().map_err(|error| config.locate(error))?;
+        let read = |setting, variable: &Option<String>| {
+            let key = variable
+                .as_ref()
+                .map(|variable| config.key_from(setting, variable))
+                .transpose()
+                .map_err(|error| config.locate(error))?;
+            Ok(key.map(|key| digest(&SHA256, key.expose_secret().as_bytes())))
+        };
+        let (key, admin_key) =
+            (read("server.api_key_env", &server.api_key_env)?, read("server.admin_key_env", &server.admin_key_env)?);
+        if key.zip(admin_key).is_some_and(|(key, admin_key)| key.as_ref() == admin_key.as_ref()) {
+            return Err(config
+                .locate(ConfigError::new("server.admin_key_env", "the admin key must differ from the callers' key")));
+        }
         if key.is_none() && !server.listen.ip().is_loopback() {
             let cause =
                 format!("listening on {} without a key would let anybody spend through this gateway", server.listen);
@@ -28,16 +41,16 @@ impl Door {
             return Err(config.locate(ConfigError::new("server.listen", cause).fix(fix)));
         }
         let allowed_hosts = server.allowed_hosts.iter().map(|host| name_of(authority_of(host.trim())).into()).collect();
-        Ok(Self { key: key.map(|key| digest(&SHA256, key.expose_secret().as_bytes())), allowed_hosts })
+        Ok(Self { key, admin_key, allowed_hosts })
     }
 
     pub fn check(&self, headers: &HeaderMap) -> Result<(), Problem> {
-        let Some(key) = &self.key else { return self.check_is_local(headers) };
-        let is_right = |offered: &[u8]| digest(&SHA256, offered).as_ref().ct_eq(key.as_ref()).into();
-        if credentials(headers).any(is_right) {
-            return Ok(());
-        }
-        Err(Problem::new(401, "invalid_api_key", "this gateway needs its key, as `Authorization: Bearer KEY`"))
+        self.key.as_ref().map_or_else(|| self.check_is_local(headers), |key| demand(key, "its key", headers))
+    }
+
+    pub fn check_admin(&self, headers: &HeaderMap) -> Result<(), Problem> {
+        let off = || Problem::new(404, "not_found", "`/admin` is off until `admin_key_env` is set under `[server]`");
+        demand(self.admin_key.as_ref().ok_or_else(off)?, "its admin key", headers)
     }
 
     /// A page on another site sends its own `Origin`, and one that has rebound its name to us sends its own `Host`.
@@ -58,6 +71,13 @@ impl Door {
             "this gateway has no key, so it refuses a foreign `Host` or `Origin`; `allowed_hosts` can name it";
         Err(Problem::new(403, "foreign_origin", message))
     }
+}
+
+fn demand(key: &Digest, name: &str, headers: &HeaderMap) -> Result<(), Problem> {
+    let is_right = |offered: &[u8]| digest(&SHA256, offered).as_ref().ct_eq(key.as_ref()).into();
+    let refusal =
+        || Problem::new(401, "invalid_api_key", format!("this gateway needs {name}, as `Authorization: Bearer KEY`"));
+    credentials(headers).any(is_right).then_some(()).ok_or_else(refusal)
 }
 
 /// What tells one caller from another, whichever header it is in.

@@ -1,10 +1,12 @@
 //! An HTTP server that turns requests into messages, for programs in other languages. It decides nothing itself.
 
+mod admin;
 mod body;
 mod completions;
 mod door;
 #[cfg(feature = "redis")]
 mod jobs;
+mod page;
 mod respond;
 mod routes;
 
@@ -25,6 +27,9 @@ use crate::{Config, ConfigError, Understudy, actors::Prepared, store::lock};
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
 /// Seconds for finished answers to leave our buffers once the actors have stopped.
 const FLUSH_SECONDS: u64 = 5;
+
+/// Has a fake provider play an act, for the buttons of the demo. Says whether it knows both.
+type Stage = Arc<dyn Fn(&str, &str) -> bool + Send + Sync>;
 
 /// Why a gateway did not start.
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +70,10 @@ impl Launcher {
 impl Gateway {
     /// Starts the actors and listens on `[server] listen`. It must be called inside an actix `System`.
     pub async fn start(config: Config) -> Result<Self, GatewayError> {
+        Self::start_on(config, None).await
+    }
+
+    pub(crate) async fn start_on(config: Config, stage: Option<Stage>) -> Result<Self, GatewayError> {
         let (door, settings) = (Arc::new(Door::new(&config)?), config.server.clone());
         let workers = settings.workers.or(std::thread::available_parallelism().ok().map(Into::into)).unwrap_or(1);
         let prepared = Mutex::new(Some(Prepared::new(config, rand::make_rng())?));
@@ -75,7 +84,13 @@ impl Gateway {
             let launched_here = for_workers.launch().map(Understudy::router);
             let system = for_workers.system.wait().clone();
             let router = launched_here.unwrap_or_else(|| system.worker_router());
-            let worker = std::rc::Rc::new(Worker { router, system, door: door.clone(), max_body: settings.max_body });
+            let worker = std::rc::Rc::new(Worker {
+                router,
+                system,
+                door: door.clone(),
+                max_body: settings.max_body,
+                stage: stage.clone(),
+            });
             App::new()
                 .default_service(web::to(move |request, payload| routes::dispatch(worker.clone(), request, payload)))
         };

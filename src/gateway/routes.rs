@@ -3,18 +3,25 @@
 use std::{rc::Rc, sync::Arc};
 
 use actix::Addr;
-use actix_web::{HttpRequest, HttpResponse, web::Payload};
+use actix_web::{
+    HttpRequest, HttpResponse,
+    http::{StatusCode, header::HeaderName},
+    web::Payload,
+};
 use serde_json::{Value, json};
 
 use super::{
-    body, completions,
+    Stage, admin, body, completions,
     door::Door,
+    page::page,
     respond::{JSON, Problem},
 };
 use crate::{
-    GetCostReport, GetStatus, Router, StoredResponse, Understudy,
+    GetCostReport, GetMetrics, GetStatus, Router, StoredResponse, Understudy,
     types::{Api, one_line},
 };
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// What one worker thread serves with.
 pub(super) struct Worker {
@@ -22,12 +29,17 @@ pub(super) struct Worker {
     pub system: Understudy,
     pub door: Arc<Door>,
     pub max_body: usize,
+    pub stage: Option<Stage>,
 }
 
 pub(super) async fn dispatch(worker: Rc<Worker>, request: HttpRequest, payload: Payload) -> HttpResponse {
-    route(&worker, &request, payload).await.unwrap_or_else(|problem| {
+    let mut response = route(&worker, &request, payload).await.unwrap_or_else(|problem| {
         problem.into_response(if request.path().starts_with("/v1/messages") { Api::Messages } else { Api::Chat })
-    })
+    });
+    if let Some(id) = request.headers().get(REQUEST_ID) {
+        response.headers_mut().insert(REQUEST_ID, id.clone());
+    }
+    response
 }
 
 async fn route(worker: &Worker, request: &HttpRequest, payload: Payload) -> Result<HttpResponse, Problem> {
@@ -35,6 +47,14 @@ async fn route(worker: &Worker, request: &HttpRequest, payload: Payload) -> Resu
     match path {
         "/readyz" if shared.is_stopping() => return Ok(HttpResponse::ServiceUnavailable().body("shutting down\n")),
         "/healthz" | "/readyz" => return Ok(HttpResponse::Ok().body("ok\n")),
+        "" => match worker.door.check(request.headers()) {
+            Ok(()) => return Ok(page(StatusCode::OK, worker.stage.is_some())),
+            Err(Problem::Refused { status: 401, .. }) => return Ok(page(StatusCode::UNAUTHORIZED, false)),
+            Err(problem) => return Err(problem),
+        },
+        _ if path.starts_with("/admin/") => {
+            return Box::pin(admin::route(worker, request, &path["/admin".len()..])).await;
+        }
         _ => worker.door.check(request.headers())?,
     }
     let allow = |methods: &[&str]| match methods.contains(&request.method().as_str()) {
@@ -69,9 +89,17 @@ async fn route(worker: &Worker, request: &HttpRequest, payload: Payload) -> Resu
         ["v1", "jobs", id] => allow(&["GET", "DELETE"]).map(|()| super::jobs::get(router, request, id))?.await,
         #[cfg(feature = "redis")]
         ["v1", "jobs", id, "cancel"] => allow(&["POST"]).map(|()| super::jobs::get(router, request, id))?.await,
-        ["v1", "models"] | ["status" | "report"] => {
+        ["demo", provider, act]
+            if allow(&["POST"]).is_ok() && worker.stage.as_ref().is_some_and(|stage| stage(provider, act)) =>
+        {
+            Ok(HttpResponse::NoContent().finish())
+        }
+        ["v1", "models"] | ["status" | "report" | "metrics"] => {
             allow(&["GET", "HEAD"])?;
             Ok(match path {
+                "/metrics" => {
+                    HttpResponse::Ok().content_type("text/plain; version=0.0.4").body(router.send(GetMetrics).await?)
+                }
                 "/report" => HttpResponse::Ok().json(router.send(GetCostReport).await?),
                 "/status" => HttpResponse::Ok().json(router.send(GetStatus).await?),
                 _ => HttpResponse::Ok().json(models(&router.send(GetStatus).await?.routes)),

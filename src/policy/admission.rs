@@ -95,6 +95,8 @@ pub(crate) struct Report {
     /// `None` for a success.
     pub failure: Option<Failure>,
     pub usage: Usage,
+    /// How long the call took; `None` if its ticket went unused.
+    pub took: Option<Duration>,
     /// The time to a plain reply. A stream tells of its first content when that comes.
     pub answered_after: Option<Duration>,
     /// A rest that the reply's rate-limit headers call for.
@@ -114,6 +116,8 @@ pub(crate) enum BudgetKind {
 pub(crate) enum Refusal {
     /// Its breaker is open, for this reason.
     Down(Outage, Arc<str>),
+    /// An operator has taken it out of use.
+    Drained,
     /// It has as many trials as it wants.
     OnTrial,
     /// It asked for a pause until then.
@@ -142,7 +146,7 @@ impl Refusal {
             Self::Resting(at) | Self::Limited(at) => Some(*at),
             Self::OnTrial | Self::Busy | Self::QueueFull | Self::BudgetReserved => Some(now),
             Self::OverBudget { resets, .. } => *resets,
-            Self::Unpriced => None,
+            Self::Drained | Self::Unpriced => None,
         }
     }
 
@@ -151,6 +155,7 @@ impl Refusal {
         let left = |at: &Instant| spoken(at.saturating_duration_since(now));
         match self {
             Self::Down(outage, why) => format!("has been down for {}: {why}", spoken(now - outage.since)),
+            Self::Drained => "is drained".into(),
             Self::OnTrial => "is on trial after an outage".into(),
             Self::Resting(at) => format!("asked for a pause, of which {} are left", left(at)),
             Self::Limited(at) => format!("is at its `rpm` or `tpm`, with no room for {}", left(at)),

@@ -88,6 +88,13 @@ impl Breaker {
         Self { rules, has_probes, state, generation: 0, relapses: 0, streak: 0, last_fault: None, calls, faults }
     }
 
+    pub fn reconfigure(&mut self, rules: config::Breaker, has_probes: bool) {
+        if rules.window != self.rules.window {
+            (self.calls, self.faults) = (Tally::new(rules.window), Tally::new(rules.window));
+        }
+        (self.rules, self.has_probes) = (rules, has_probes);
+    }
+
     pub fn state(&self) -> BreakerState {
         match self.state {
             State::Closed => BreakerState::Closed,

@@ -6,11 +6,12 @@ use super::{
     Need, Refusal, Ticket,
     backoff::Cooldown,
     breaker::Breaker,
+    chart::Chart,
     limiter::{Limiter, Load},
 };
 use crate::{
     config::{Config, Limits},
-    types::{BreakerState, Health},
+    types::{BreakerState, Health, Vitals},
 };
 
 #[derive(Debug)]
@@ -22,6 +23,8 @@ pub(super) struct Gate {
     pub in_flight: u64,
     /// What last went wrong, in our words.
     pub trouble: Arc<str>,
+    pub is_drained: bool,
+    pub chart: Chart,
 }
 
 impl Gate {
@@ -32,10 +35,27 @@ impl Gate {
             limiter: Limiter::new(limits),
             in_flight: 0,
             trouble: Arc::default(),
+            is_drained: false,
+            chart: Chart::default(),
         }
     }
 
+    pub fn reconfigure(&mut self, config: &Config, limits: &Limits) {
+        self.breaker.reconfigure(config.breaker.clone(), config.health.probe);
+        self.limiter.reconfigure(limits);
+    }
+
+    pub fn vitals(&self, now: Instant) -> Vitals {
+        let next_probe = self.breaker.outage().map(|outage| outage.next_probe.saturating_duration_since(now));
+        let (cooldown, (calls_left, tokens_left)) =
+            (self.cooldown.until(now).map(|until| until - now), self.limiter.left(now));
+        Vitals { next_probe, cooldown, calls_left, tokens_left, ..self.chart.vitals(now) }
+    }
+
     pub fn breaker_objects(&self, need: Need) -> Option<Refusal> {
+        if self.is_drained {
+            return Some(Refusal::Drained);
+        }
         if self.breaker.admits(need) {
             return None;
         }
@@ -63,6 +83,7 @@ impl Gate {
 
     pub fn health(&self, now: Instant) -> Health {
         match self.breaker.state() {
+            _ if self.is_drained => Health::Unavailable,
             BreakerState::Open => Health::Unavailable,
             BreakerState::Closed if self.degraded_until(now).is_none() => Health::Healthy,
             _ => Health::Degraded,
@@ -71,7 +92,11 @@ impl Gate {
 
     /// Its health for choosing among equals. A trial needs traffic, so there it counts as healthy.
     pub fn standing(&self, now: Instant) -> Health {
-        if self.breaker.state() == BreakerState::HalfOpen { Health::Healthy } else { self.health(now) }
+        if self.breaker.state() == BreakerState::HalfOpen && !self.is_drained {
+            Health::Healthy
+        } else {
+            self.health(now)
+        }
     }
 
     pub fn degraded_until(&self, now: Instant) -> Option<Instant> {
@@ -81,6 +106,7 @@ impl Gate {
     pub fn reason(&self, now: Instant) -> Option<String> {
         let trouble = &self.trouble;
         match self.breaker.state() {
+            _ if self.is_drained => Some("drained by an operator".into()),
             BreakerState::Open => Some(trouble.to_string()),
             BreakerState::HalfOpen => Some(format!("on trial after an outage ({trouble})")),
             BreakerState::Closed if self.cooldown.until(now).is_some() => Some("resting at its rate limit".into()),

@@ -51,7 +51,8 @@ impl Window {
     }
 
     /// When `amount` fits, after `ahead` has gone first. More than the limit fits an empty window.
-    fn fits_at(&self, ahead: u64, amount: u64, now: Instant) -> Instant {
+    /// `paced` gives the earliest start of the call that is some share of the way through those ahead.
+    fn fits_at(&self, ahead: u64, amount: u64, now: Instant, paced: impl Fn(f64) -> Instant) -> Instant {
         let needed = ahead + amount.min(self.limit);
         let whole_windows = needed.saturating_sub(1) / self.limit;
         let room = self.limit - (needed - whole_windows * self.limit);
@@ -61,6 +62,10 @@ impl Window {
                 break;
             }
             (used, at) = (used - held, now.max(*began + MEMORY));
+        }
+        if whole_windows > 0 {
+            // Its room comes when an earlier waiter's runs out, and that one must first have had its turn.
+            at = at.max(paced((self.limit - room) as f64 / needed as f64));
         }
         at + MEMORY * whole_windows.min(10_000) as u32
     }
@@ -148,13 +153,35 @@ impl Limiter {
             .for_each(|window| window.add(amount, at));
     }
 
+    /// Takes new limits, and remembers what has been used.
+    pub fn reconfigure(&mut self, limits: &Limits) {
+        let old = std::mem::replace(self, Self::new(limits));
+        if let (Some((window, pace)), Some((used, paced))) = (&mut self.calls, old.calls) {
+            (*window, pace.full_at) = (Window { limit: window.limit, ..used }, paced.full_at);
+        }
+        if let (Some(window), Some(used)) = (&mut self.tokens, old.tokens) {
+            *window = Window { limit: window.limit, ..used };
+        }
+    }
+
+    /// The calls and the tokens that the last minute leaves.
+    pub fn left(&self, now: Instant) -> (Option<u64>, Option<u64>) {
+        let left = |window: &Window| {
+            window.limit.saturating_sub(
+                window.slots.iter().filter(|(began, _)| now < *began + MEMORY).map(|(_, held)| held).sum(),
+            )
+        };
+        (self.calls.as_ref().map(|(window, _)| left(window)), self.tokens.as_ref().map(left))
+    }
+
     /// When a call of `tokens` may start, after `ahead` has gone first.
     pub fn start_at(&self, ahead: Load, tokens: u64, now: Instant) -> Instant {
-        let by_calls = self
-            .calls
-            .as_ref()
-            .map_or(now, |(window, pace)| window.fits_at(ahead.calls, 1, now).max(pace.fits_at(ahead.calls, now)));
-        self.tokens.as_ref().map_or(by_calls, |window| window.fits_at(ahead.tokens, tokens, now).max(by_calls))
+        let paced = |share: f64| {
+            self.calls.as_ref().map_or(now, |(_, pace)| pace.fits_at((ahead.calls as f64 * share) as u64, now))
+        };
+        let by_calls = self.calls.iter().map(|(window, _)| window.fits_at(ahead.calls, 1, now, paced));
+        let by_tokens = self.tokens.iter().map(|window| window.fits_at(ahead.tokens, tokens, now, paced));
+        by_calls.chain(by_tokens).fold(paced(1.0), Instant::max)
     }
 
     pub fn is_full(&self, calls: u64) -> bool {

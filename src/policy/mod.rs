@@ -7,6 +7,7 @@ mod account;
 mod admission;
 mod backoff;
 mod breaker;
+mod chart;
 mod gate;
 mod lane;
 mod limiter;

@@ -317,7 +317,7 @@ impl Plan {
             Obstacle::Refusal(Refusal::OverBudget { .. } | Refusal::BudgetReserved | Refusal::Unpriced) => {
                 ErrorKind::OverBudget
             }
-            Obstacle::Refusal(Refusal::Down(..) | Refusal::OnTrial) => ErrorKind::Unavailable,
+            Obstacle::Refusal(Refusal::Down(..) | Refusal::OnTrial | Refusal::Drained) => ErrorKind::Unavailable,
             Obstacle::Refusal(_) | Obstacle::Failure(Verdict::Throttled, _) => ErrorKind::Throttled,
             Obstacle::Failure(..) => ErrorKind::Unavailable,
         };

@@ -9,11 +9,29 @@ pub(crate) struct Purse {
     day: i64,
     spent: Usd,
     reserved: Usd,
+    /// The last day on which it was said to be nearly spent, and the last on which it was said to be spent.
+    warned: [Option<i64>; 2],
 }
 
 impl Purse {
     pub fn new(limit: Option<Usd>, day: i64, spent: Usd) -> Self {
-        Self { limit, day, spent, reserved: Usd::ZERO }
+        Self { limit, day, spent, reserved: Usd::ZERO, warned: [None; 2] }
+    }
+
+    pub fn set_limit(&mut self, limit: Option<Usd>) {
+        if std::mem::replace(&mut self.limit, limit) != limit {
+            self.warned = [None; 2];
+        }
+    }
+
+    pub fn left(&self, day: i64) -> Option<Usd> {
+        self.limit.map(|limit| limit - self.spent(day))
+    }
+
+    /// The limit, the first time in a day that it `is_spent`, or else that it is four fifths spent.
+    pub fn warning(&mut self, is_spent: bool, day: i64) -> Option<Usd> {
+        let limit = self.limit.filter(|limit| is_spent || self.spent(day).as_dollars() >= 0.8 * limit.as_dollars())?;
+        (self.warned[usize::from(is_spent)].replace(day) != Some(day)).then_some(limit)
     }
 
     pub fn spent(&self, day: i64) -> Usd {

@@ -55,11 +55,15 @@ impl Allowance {
 
     /// For hedges: a share of the last ten minutes' requests, plus one.
     pub fn for_hedges(per_request: f64) -> Self {
-        Self::new(per_request, if per_request > 0.0 { 1.0 } else { 0.0 }, Duration::from_mins(10))
+        Self::new(per_request, 1.0, Duration::from_mins(10))
     }
 
     fn new(per_request: f64, floor: f64, span: Duration) -> Self {
         Self { per_request, floor, requests: Tally::new(span), spent: Tally::new(span) }
+    }
+
+    pub fn set_share(&mut self, per_request: f64) {
+        self.per_request = per_request;
     }
 
     pub fn note_request(&mut self, now: Instant) {

@@ -67,3 +67,13 @@ impl AddAssign for Usage {
         self.reasoning_tokens = self.reasoning_tokens.saturating_add(other.reasoning_tokens);
     }
 }
+
+/// Why an answer came from the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cached {
+    /// It is within `fresh_for`, or was shared with an identical request in flight.
+    Fresh,
+    /// It is within `stale_for`, and stands in for a wait or an error.
+    Stale,
+}

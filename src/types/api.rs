@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// The family of APIs that a provider speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
     /// Chat Completions, and perhaps embeddings and Responses.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Cost, Usage, seconds, spoken};
 
 /// The judgement of one attempt. It decides what happens to both the request and the provider.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     /// The provider answered.
@@ -27,6 +27,20 @@ pub enum Verdict {
 }
 
 impl Verdict {
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Success,
+        Self::Fault,
+        Self::Throttled,
+        Self::Unusable,
+        Self::CannotServe,
+        Self::CallersFault,
+        Self::Abandoned,
+    ];
+
+    pub(crate) fn is_failure(self) -> bool {
+        !matches!(self, Self::Success | Self::Abandoned)
+    }
+
     /// The name used in JSON, logs and labels.
     pub fn as_str(self) -> &'static str {
         match self {

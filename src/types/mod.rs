@@ -4,6 +4,7 @@ mod answer;
 mod api;
 mod attempt;
 mod error;
+mod event;
 mod failure;
 #[cfg(feature = "redis")]
 mod job;
@@ -12,16 +13,22 @@ mod report;
 mod status;
 mod text;
 
-pub use answer::{FinishReason, ToolCall, Usage};
+pub use answer::{Cached, FinishReason, ToolCall, Usage};
 pub(crate) use api::Api;
 pub use api::Protocol;
 pub use attempt::{Attempt, Priority, Purpose, Race, Verdict};
 pub use error::{Error, ErrorKind};
+pub use event::{Ending, Event};
 pub(crate) use failure::{Delivery, Failure, Scope};
 #[cfg(feature = "redis")]
 pub use job::{Job, JobState};
 pub(crate) use money::Rates;
 pub use money::{Cost, Usd};
 pub use report::{CostReport, CostRow, Totals};
-pub use status::{BreakerState, Health, ModelStatus, ProviderStatus, RedisStatus, Status};
+pub use status::{
+    BreakerState, Health, Incident, ModelStatus, Percentiles, ProviderStatus, RedisStatus, Requests, Slice, Status,
+    Vitals,
+};
+#[cfg(feature = "cli")]
+pub(crate) use text::steers;
 pub(crate) use text::{one_line, seconds, spoken};

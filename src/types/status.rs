@@ -1,10 +1,10 @@
 //! A snapshot of every provider.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use serde::Serialize;
 
-use super::{Usd, seconds};
+use super::{Attempt, Usage, Usd, Verdict, seconds};
 
 /// Whether a provider or a model should get traffic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -60,10 +60,110 @@ pub struct Status {
     pub providers: Vec<ProviderStatus>,
     /// The model names that requests can use. A provider without `models` takes others too.
     pub routes: Vec<Arc<str>>,
+    /// How requests have ended since the start.
+    pub requests: Requests,
+    /// The last five minutes, in slices of five seconds. Slices in which nothing happened may be missing.
+    pub history: Vec<Slice>,
+    /// The last twenty requests that were rescued or lost after a call, newest first.
+    pub incidents: Vec<Incident>,
     /// Why spend is not reaching the ledger file, while that is so.
     pub ledger_error: Option<String>,
     /// Present if `[redis]` is set.
     pub redis: Option<RedisStatus>,
+}
+
+/// Counts of requests by their [`Ending`](crate::Ending).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Requests {
+    /// By their first call, or by a fresh copy.
+    pub answered: u64,
+    /// Answered after a call had failed or stalled, or by a stale copy.
+    pub rescued: u64,
+    /// At fault themselves.
+    pub rejected: u64,
+    /// Given an error that was no fault of their own.
+    pub lost: u64,
+    /// Left by their callers.
+    pub abandoned: u64,
+}
+
+/// Five seconds of traffic.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Slice {
+    /// Its start, in Unix seconds.
+    pub at: u64,
+    /// Requests, by who answered them.
+    pub answered: BTreeMap<Arc<str>, u64>,
+    /// Calls that providers failed.
+    pub failed_calls: u64,
+    /// Requests that were lost.
+    pub lost: u64,
+}
+
+/// A request that did not go smoothly.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Incident {
+    /// Its end, in Unix seconds.
+    pub at: u64,
+    /// If not, it was rescued.
+    pub is_lost: bool,
+    /// Its calls.
+    pub attempts: Vec<Attempt>,
+}
+
+/// Times of the last 128 answers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Percentiles {
+    /// The median.
+    #[serde(serialize_with = "seconds")]
+    pub p50: Duration,
+    /// What one in twenty exceeds.
+    #[serde(serialize_with = "seconds")]
+    pub p95: Duration,
+}
+
+/// How a provider's or a model's calls have gone, and what comes next.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Vitals {
+    /// How long it has had its present health.
+    #[serde(rename = "health_for_seconds", serialize_with = "seconds")]
+    pub health_for: Duration,
+    /// The time until an open breaker is probed.
+    #[serde(rename = "next_probe_seconds", serialize_with = "seconds")]
+    pub next_probe: Option<Duration>,
+    /// How much longer it rests after throttling.
+    #[serde(rename = "cooldown_seconds", serialize_with = "seconds")]
+    pub cooldown: Option<Duration>,
+    /// Calls made for requests since the start, by verdict. Probes are left out.
+    pub attempts: BTreeMap<Verdict, u64>,
+    /// The share of successes in the last 128 calls that it answered or failed.
+    pub success_rate: Option<f64>,
+    /// From sending to the end of an answer.
+    #[serde(rename = "latency_seconds")]
+    pub latency: Option<Percentiles>,
+    /// From sending to a stream's first content.
+    #[serde(rename = "first_token_seconds")]
+    pub first_token: Option<Percentiles>,
+    /// Its last failure, with the provider's own words.
+    pub last_error: Option<String>,
+    /// How long ago that was.
+    #[serde(rename = "last_error_ago_seconds", serialize_with = "seconds")]
+    pub last_error_ago: Option<Duration>,
+    /// What this process has not used of its `rpm` in the last minute.
+    pub calls_left: Option<u64>,
+    /// The same for its `tpm`.
+    pub tokens_left: Option<u64>,
+}
+
+impl Vitals {
+    /// The calls that got this verdict.
+    pub fn calls(&self, verdict: Verdict) -> u64 {
+        self.attempts.get(&verdict).copied().unwrap_or(0)
+    }
 }
 
 /// How this router stands with Redis.
@@ -111,6 +211,15 @@ pub struct ProviderStatus {
     pub cost_today_usd: Usd,
     /// Calls since the start that have no price, and that the costs leave out.
     pub unpriced_requests: u64,
+    /// What its own and the overall daily budget leave it in this process.
+    pub budget_left_usd: Option<Usd>,
+    /// The tokens that it has used since the start.
+    pub usage: Usage,
+    /// It has been told to [`Drain`](crate::Drain).
+    pub is_drained: bool,
+    /// How its calls have gone.
+    #[serde(flatten)]
+    pub vitals: Vitals,
     /// Its listed models, and any others that were asked for recently.
     pub models: Vec<ModelStatus>,
 }
@@ -133,9 +242,9 @@ pub struct ModelStatus {
     pub in_flight: u64,
     /// Requests that wait for it now.
     pub queued: u64,
-    /// How much longer it rests after throttling.
-    #[serde(rename = "cooldown_seconds", serialize_with = "seconds")]
-    pub cooldown: Option<Duration>,
+    /// How its calls have gone.
+    #[serde(flatten)]
+    pub vitals: Vitals,
     /// What it has cost since the start; `None` if it has no price.
     pub cost_usd: Option<Usd>,
 }

@@ -6,9 +6,13 @@ use serde::Serializer;
 
 const LONGEST_LINE: usize = 500;
 
+/// Whether a character does something to a terminal or a line, and is not just shown.
+pub(crate) fn steers(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Outside text as one bounded line that cannot move a cursor, reverse a line or forge a log entry.
 pub(crate) fn one_line(text: &str) -> String {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut characters = text.trim().chars().map(|c| if steers(c) { ' ' } else { c });
     let mut line: String = characters.by_ref().take(LONGEST_LINE).collect();
     line.extend(characters.next().map(|_| '…'));

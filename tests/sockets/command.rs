@@ -141,7 +141,7 @@ fn check_tries_each_model_and_says_what_is_wrong() {
     assert!(
         status == 1
             && lines[1].contains("ok: answers in")
-            && lines[2].ends_with("FAILED HTTP 404, unknown model: no [2J model"),
+            && lines[2].ends_with("check the name in `models`, and `base_url`: HTTP 404, unknown model: no [2J model"),
         "{text}"
     );
 }

@@ -52,9 +52,7 @@ struct Ended {
 }
 
 pub(super) async fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let mut config = arguments.settings.load()?;
-    // A batch keeps to the shared limits, and leaves the durable queue to the gateways.
-    config.redis.iter_mut().for_each(|redis| redis.concurrency = 0);
+    let config = arguments.settings.load_for_one_task()?;
     let input = Input::open(&arguments.input, config.server.max_body)?;
     let Some(path) = arguments.output.as_ref().filter(|_| !arguments.dry_run) else {
         return estimate::print(&input, config);

@@ -63,6 +63,7 @@ impl<W, R> Account<W, R> {
         lane.races.withdraw(ticket.serial.unwrap_or_default());
         let mut wake_at = rest.map(|_| now).or(lane.stall.wants_probe_at());
         for (gate, pass) in [(&mut self.gate, ticket.account_pass), (&mut lane.gate, ticket.model_pass)] {
+            gate.chart.note_first_token(at - ticket.issued);
             if pass.is_trial() {
                 gate.breaker.succeed(pass, now);
                 wake_at = Some(now);
@@ -87,6 +88,7 @@ impl<W, R> Account<W, R> {
         for (gate, says, pass) in
             [(&mut self.gate, of_account, ticket.account_pass), (&mut lane.gate, of_model, ticket.model_pass)]
         {
+            report.took.filter(|_| ticket.serial.is_some()).inspect(|took| gate.chart.note_call(failure, *took, now));
             let before = gate.breaker.state();
             says.tell(&mut gate.breaker, pass, now);
             is_routine &= before == BreakerState::Closed;

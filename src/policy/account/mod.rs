@@ -7,6 +7,7 @@
 mod judging;
 mod probing;
 mod status;
+mod steering;
 
 use std::{
     collections::BTreeMap,
@@ -30,6 +31,8 @@ pub(crate) enum Action<W, R> {
     Answer(W, Result<Ticket, Refusal>),
     Probe(Ticket),
     Race(Arc<str>, R),
+    /// A model has been judged stalled, on this evidence.
+    Stalled(Arc<str>, Arc<str>),
 }
 
 #[derive(Debug)]
@@ -48,10 +51,9 @@ pub(crate) struct Account<W, R> {
 impl<W, R> Account<W, R> {
     pub fn new(settings: Arc<Settings>, endpoint: Arc<Endpoint>, now: Instant) -> Self {
         let (gate, lanes) = (Gate::new(&settings.config, &endpoint.limits), BTreeMap::new());
-        let listed: Vec<Arc<str>> = endpoint.models.values().cloned().collect();
         let mut account =
             Self { settings, endpoint, gate, lanes, queued: 0, witness: None, last_success: None, wake_at: None };
-        listed.iter().for_each(|model| account.open_lane(model, true, now));
+        account.open_listed_lanes(now);
         account
     }
 
@@ -71,6 +73,16 @@ impl<W, R> Account<W, R> {
         self.wake_at = self.wake_at.into_iter().chain(at).min();
     }
 
+    fn open_listed_lanes(&mut self, now: Instant) {
+        for model in self.endpoint.clone().models.values() {
+            if !self.lanes.contains_key(model) {
+                self.open_lane(model, true, now);
+            }
+        }
+        self.note_healths(now);
+        self.wake_by(Some(now));
+    }
+
     fn open_lane(&mut self, model: &Arc<str>, is_listed: bool, now: Instant) {
         if !is_listed && self.lanes.len() >= self.endpoint.models.len() + MOST_UNLISTED {
             let idle = self.lanes.iter().filter(|(_, lane)| lane.may_be_forgotten());
@@ -79,7 +91,8 @@ impl<W, R> Account<W, R> {
             }
         }
         let limits = self.endpoint.model_limits.get(&**model);
-        let gate = Gate::new(self.config(), limits.unwrap_or(&Limits::default()));
+        let mut gate = Gate::new(self.config(), limits.unwrap_or(&Limits::default()));
+        gate.chart.note_health(self.gate.health(now), now);
         self.lanes.insert(model.clone(), Lane::new(gate, is_listed || limits.is_some(), now));
     }
 
@@ -185,6 +198,7 @@ impl<W, R> Account<W, R> {
         while let Some(answer) = self.next_answer(now) {
             actions.push(answer);
         }
+        self.note_healths(now);
         let gates = self.lanes.values().map(|lane| &lane.gate).chain([&self.gate]);
         self.wake_by(gates.filter_map(|gate| gate.degraded_until(now)).min());
         actions
@@ -239,6 +253,10 @@ fn may_wait_out(ask: &Ask, refusal: &Refusal) -> bool {
         Refusal::Down(outage, _) => ask.waits_out_outage && outage.is_worth_waiting,
         Refusal::Resting(at) | Refusal::Limited(at) => *at <= until,
         Refusal::Busy | Refusal::OnTrial => true,
-        Refusal::QueueFull | Refusal::OverBudget { .. } | Refusal::BudgetReserved | Refusal::Unpriced => false,
+        Refusal::Drained
+        | Refusal::QueueFull
+        | Refusal::OverBudget { .. }
+        | Refusal::BudgetReserved
+        | Refusal::Unpriced => false,
     })
 }

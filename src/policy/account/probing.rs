@@ -16,7 +16,7 @@ impl<W, R> Account<W, R> {
     /// Whether a ping could tell anything that traffic or the probes of an outage do not.
     pub fn wants_ping(&self, now: Instant) -> bool {
         let is_proven = self.last_success.is_some_and(|at| now < at + self.config().health.interval);
-        !is_proven && self.gate.breaker.outage().is_none() && self.suspect().is_some()
+        !is_proven && !self.gate.is_drained && self.gate.breaker.outage().is_none() && self.suspect().is_some()
     }
 
     /// The model that a failed ping casts doubt on: the last one used that is not known to be down.
@@ -69,6 +69,7 @@ impl<W, R> Account<W, R> {
                 lane.gate.breaker.trip(lane.gate.breaker.probe_pass(), Cause::Stall, now);
                 lane.gate.trouble = evidence.to_string().into();
                 lane.races.begin_afresh();
+                actions.push(Action::Stalled(model.clone(), lane.gate.trouble.clone()));
             }
             while let Some(entrant) = lane.stall.is_stalled().then(|| lane.races.start()).flatten() {
                 actions.push(Action::Race(model.clone(), entrant));

@@ -21,7 +21,22 @@ impl<W, R> Account<W, R> {
         let best_model = self.lanes.values().map(|lane| lane.gate.breaker.state()).min();
         let breaker = best_model.unwrap_or_default().max(self.gate.breaker.state());
         let worst = self.lanes.values().map(|lane| lane.gate.health(now)).fold(self.gate.health(now), Health::max);
-        (if breaker == BreakerState::Open { Health::Unavailable } else { worst.min(Health::Degraded) }, breaker)
+        (
+            if breaker == BreakerState::Open || self.gate.is_drained {
+                Health::Unavailable
+            } else {
+                worst.min(Health::Degraded)
+            },
+            breaker,
+        )
+    }
+
+    pub(super) fn note_healths(&mut self, now: Instant) {
+        let (of_account, (of_provider, _)) = (self.gate.health(now), self.condition(now));
+        self.gate.chart.note_health(of_provider, now);
+        self.lanes
+            .values_mut()
+            .for_each(|lane| lane.gate.chart.note_health(lane.gate.health(now).max(of_account), now));
     }
 
     /// Why the provider is not healthy: the reason of the gate that is worst off.
@@ -47,12 +62,14 @@ impl<W, R> Account<W, R> {
                 consecutive_failures: lane.gate.breaker.streak(),
                 in_flight: lane.gate.in_flight,
                 queued: lane.queue.len() as u64,
-                cooldown: lane.gate.cooldown.until(now).map(|until| until - now),
+                vitals: lane.gate.vitals(now),
                 ..ModelStatus::default()
             }
         });
         let models: Vec<_> = models.collect();
-        let (health, breaker) = self.condition(now);
+        let ((health, breaker), mut vitals) = (self.condition(now), self.gate.vitals(now));
+        vitals.next_probe = vitals.next_probe.or(models.iter().filter_map(|model| model.vitals.next_probe).min());
+        vitals.cooldown = models.iter().filter_map(|model| model.vitals.cooldown).min();
         ProviderStatus {
             name: self.endpoint.name.clone(),
             priority: self.endpoint.priority,
@@ -65,6 +82,8 @@ impl<W, R> Account<W, R> {
                 .fold(self.gate.breaker.streak(), u32::max),
             in_flight: self.gate.in_flight,
             queued: self.queued as u64,
+            is_drained: self.gate.is_drained,
+            vitals,
             models,
             ..ProviderStatus::default()
         }

@@ -86,7 +86,7 @@ async fn a_rest_reaches_the_other_routers_even_after_the_scripts_are_lost() {
     pair.primary.script([Behaviour::throttle(Duration::from_secs(60))]);
     assert_eq!(ask(&routers[0]).await.provider(), "backup");
     eventually("the other rests too", async || {
-        routers[1].send(GetStatus).await.unwrap().providers[0].models[0].cooldown.is_some()
+        routers[1].send(GetStatus).await.unwrap().providers[0].vitals.cooldown.is_some()
     })
     .await;
     assert_eq!(story(ask(&routers[1]).await.attempts()), "backup:success");

@@ -2,19 +2,19 @@
 //!
 //! The rules are in [`Account`]. This actor gives it a mailbox and a timer. No body ever passes through here.
 
+mod handle;
+
 use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message, MessageResult, SpawnHandle};
+use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, MessageResult, SpawnHandle};
 use actix_http::{Method, header::HeaderMap};
 use tokio::sync::oneshot;
 
+pub(super) use self::handle::{Admit, Handle, Outcome, Ping, Progress, Republish, Standing, Steer, Waiter};
+use self::handle::{GetProviderStatus, Pong};
 use super::{
     Shared, Supervisor, contained, now,
     permit::{Permit, RaceSlot},
@@ -23,106 +23,11 @@ use super::{
     supervisor::{Stop, Suspect},
 };
 use crate::{
-    config::{Endpoint, Settings},
-    policy::{Account, Action, Ask, FirstContent, Place, Refusal, Report, Ticket},
-    types::{Attempt, BreakerState, Delivery, Failure, Health, ProviderStatus, Purpose, Usage, Usd, Verdict},
+    config::Settings,
+    policy::{Account, Action, Refusal, Report, Ticket},
+    types::{BreakerState, Delivery, Event, Failure, Health, Purpose, Usage, Verdict},
     upstream::{Client, Destination, Remote},
 };
-
-/// A Provider as the other actors know it.
-pub(super) struct Handle {
-    pub remote: Arc<Remote>,
-    address: Addr<Provider>,
-    /// These two change with every call, too often to publish by message.
-    in_flight: AtomicU64,
-    latency_micros: AtomicU64,
-}
-
-impl Handle {
-    pub fn endpoint(&self) -> &Arc<Endpoint> {
-        &self.remote.endpoint
-    }
-
-    /// Sends without waiting. Unlike `send`, this is delivered even if the sender is gone by then.
-    pub fn tell<M: Message<Result: Send> + Send + 'static>(&self, message: M)
-    where
-        Provider: Handler<M>,
-    {
-        self.address.do_send(message);
-    }
-
-    pub fn status(&self) -> impl Future<Output = Option<ProviderStatus>> + use<> {
-        let asked = self.address.send(GetProviderStatus);
-        async { asked.await.ok().flatten() }
-    }
-
-    pub fn in_flight(&self) -> u64 {
-        self.in_flight.load(Relaxed)
-    }
-
-    /// A moving average of the time to first content, of answers only.
-    pub fn latency(&self) -> Duration {
-        Duration::from_micros(self.latency_micros.load(Relaxed))
-    }
-
-    fn note_latency(&self, sample: Duration) {
-        let average = if self.latency().is_zero() { sample } else { (self.latency() * 7 + sample) / 8 };
-        self.latency_micros.store(average.as_micros() as u64, Relaxed);
-    }
-}
-
-/// A provider's health for routing, and that of each of its models which is worse off.
-pub(super) type Standing = (Health, BTreeMap<Arc<str>, Health>);
-
-/// Asks for a permit. The answer may come at once, or after a wait in the queue.
-pub(super) struct Admit(pub Ask, pub Waiter);
-
-pub(super) struct Waiter {
-    pub reply: oneshot::Sender<Result<Box<Permit>, Refusal>>,
-    pub purpose: Purpose,
-    /// What its request has spent or reserved on other attempts.
-    pub committed: Usd,
-}
-
-/// The end of a permit.
-pub(super) struct Outcome {
-    pub ticket: Ticket,
-    pub reserved: Usd,
-    pub report: Report,
-    /// `None` if the permit was never used.
-    pub call: Option<Attempt>,
-}
-
-/// News of a request between its `Admit` and its `Outcome`.
-pub(super) enum Progress {
-    LeftQueue(Arc<str>, Place),
-    Began(Ticket, FirstContent),
-    Waiting(Ticket, oneshot::Sender<RaceSlot>),
-    RaceEnded {
-        model: Arc<str>,
-        was_won: bool,
-    },
-    /// Another router has been told to leave this model alone until then.
-    #[cfg(feature = "redis")]
-    RestsElsewhere(Arc<str>, Instant),
-}
-
-/// The Supervisor's call to check on the provider, at no cost.
-pub(super) struct Ping;
-
-/// How a ping went; a failure has the status, if one came.
-struct Pong(Result<(), Option<u16>>);
-
-/// A new Router needs to hear the provider's standing.
-pub(super) struct Republish;
-
-struct GetProviderStatus;
-
-super::notices!(Admit, Outcome, Progress, Ping, Pong, Republish);
-
-impl Message for GetProviderStatus {
-    type Result = Option<ProviderStatus>;
-}
 
 pub(super) struct Provider {
     handle: Arc<Handle>,
@@ -149,8 +54,7 @@ impl Provider {
         supervisor: Addr<Supervisor>,
     ) -> Arc<Handle> {
         let (context, endpoint) = (super::unbounded_context(), remote.endpoint.clone());
-        let (remote, address) = (Arc::new(remote), context.address());
-        let handle = Arc::new(Handle { remote, address, in_flight: 0.into(), latency_micros: 0.into() });
+        let handle = Handle::new(remote, context.address());
         context.run(Self {
             handle: handle.clone(),
             account: Account::new(settings.clone(), endpoint.clone(), now()),
@@ -183,7 +87,7 @@ impl Provider {
                 break;
             }
         }
-        self.handle.in_flight.store(self.account.in_flight(), Relaxed);
+        self.handle.set_in_flight(self.account.in_flight());
         if let Some(at) = self.account.wake_at().filter(|at| self.timer.is_none_or(|(set_for, _)| *at < set_for)) {
             let timer = context.run_later(at.saturating_duration_since(now), |provider, context| {
                 provider.timer = None;
@@ -206,6 +110,7 @@ impl Provider {
                 let reservation = self.spend.quote_probe(&ticket.model, now);
                 self.supervisor.do_send(Suspect(Permit::new(self.handle.clone(), ticket, reservation, Purpose::Probe)));
             }
+            Action::Stalled(model, reason) => self.emit(Event::Stalled { provider: self.name(), model, reason }),
             Action::Race(model, entrant) => {
                 let _ = entrant.send(RaceSlot { provider: self.handle.clone(), model, was_won: false });
             }
@@ -219,7 +124,7 @@ impl Provider {
                 let failure = Some(Failure::new(Verdict::Abandoned, Delivery::Unsent, "over budget"));
                 self.account.report(
                     &ticket,
-                    &Report { failure, usage: Usage::default(), answered_after: None, rest: None, at: now },
+                    &Report { failure, usage: Usage::default(), took: None, answered_after: None, rest: None, at: now },
                     now,
                 );
             })?;
@@ -246,16 +151,27 @@ impl Provider {
         }
         let (health, breaker) = self.account.condition(now);
         if std::mem::replace(&mut self.condition, (health, breaker)) != (health, breaker) {
-            let reason = self.account.reason(now);
-            contained(|| {
-                self.shared.telemetry.health_changed(&self.handle.endpoint().name, health, breaker, reason.as_deref())
+            self.emit(Event::HealthChanged {
+                provider: self.name(),
+                health,
+                breaker,
+                reason: self.account.reason(now),
             });
         }
     }
 
+    fn name(&self) -> Arc<str> {
+        self.handle.endpoint().name.clone()
+    }
+
+    /// A subscriber that panics must not cost the waiters whose answers are still to be sent.
+    fn emit(&self, event: Event) {
+        contained(|| self.shared.telemetry.emit(event));
+    }
+
     fn republish(&self) {
         for router in self.shared.routers() {
-            router.do_send(HealthChanged(self.handle.endpoint().name.clone(), self.published.clone()));
+            router.do_send(HealthChanged(self.name(), self.published.clone()));
         }
     }
 }
@@ -287,8 +203,18 @@ impl Handler<Outcome> for Provider {
             #[cfg(feature = "redis")]
             provider.share_rest(&outcome, now);
             provider.spend.settle(outcome.reserved, outcome.call.as_ref());
-            let is_request = outcome.call.is_some_and(|call| call.purpose != Purpose::Probe);
-            outcome.report.answered_after.filter(|_| is_request).inspect(|after| provider.handle.note_latency(*after));
+            let Some(call) = outcome.call.filter(|call| call.purpose != Purpose::Probe) else { return };
+            outcome.report.answered_after.inspect(|after| provider.handle.note_latency(*after));
+            if let Some(failure) = outcome.report.failure.filter(|failure| failure.verdict.is_failure()) {
+                if failure.verdict == Verdict::Throttled {
+                    provider.emit(Event::Throttled {
+                        provider: provider.name(),
+                        model: call.model.clone(),
+                        hint: failure.hint,
+                    });
+                }
+                provider.emit(Event::AttemptFailed(call));
+            }
         });
     }
 }
@@ -362,6 +288,31 @@ impl Handler<GetProviderStatus> for Provider {
             self.spend.fill_in(&mut status, now());
             status
         }))
+    }
+}
+
+impl Handler<Steer> for Provider {
+    type Result = ();
+
+    fn handle(&mut self, steer: Steer, context: &mut Context<Self>) {
+        if let Steer::Retire = steer {
+            context.run_interval(Duration::from_secs(1), |provider, context| {
+                provider.handle.is_last().then(|| context.stop()).unwrap_or(())
+            });
+        }
+        self.step(context, |provider, now| match steer {
+            Steer::SetDrained(is_drained) => provider.account.set_drained(is_drained, now),
+            Steer::ResetBreakers => provider.account.reset_breakers(now),
+            Steer::Reconfigure(handle, settings) => {
+                if !handle.endpoint().is_same_account(provider.handle.endpoint()) {
+                    provider.account.reset_breakers(now);
+                }
+                provider.account.reconfigure(settings.clone(), handle.endpoint().clone(), now);
+                provider.spend.reconfigure(&settings, handle.endpoint().clone());
+                provider.handle = handle;
+            }
+            Steer::Retire => {}
+        });
     }
 }
 

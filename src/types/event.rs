@@ -1,0 +1,96 @@
+//! What happens, as it happens.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{Attempt, BreakerState, Cached, ErrorKind, Health, Usd, Verdict};
+
+/// One thing that happened. [`Subscribe`](crate::Subscribe) asks for them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A request has ended, for a stream at its last event.
+    RequestFinished {
+        /// How it ended.
+        ending: Ending,
+        /// Who answered.
+        provider: Option<Arc<str>>,
+        /// The kind of its error.
+        error: Option<ErrorKind>,
+        /// Every call that was made.
+        attempts: Vec<Attempt>,
+        /// From its arrival to its end.
+        duration: Duration,
+    },
+    /// A request's call has failed in any way, throttling included.
+    AttemptFailed(Attempt),
+    /// A request has gone on to another provider.
+    Failover {
+        /// The provider that it leaves.
+        from: Arc<str>,
+        /// The provider that it calls now.
+        to: Arc<str>,
+        /// The verdict on the first; `None` for a race.
+        reason: Option<Verdict>,
+    },
+    /// A provider has asked for a pause.
+    Throttled {
+        /// The provider.
+        provider: Arc<str>,
+        /// Its model.
+        model: Arc<str>,
+        /// How long it asked for, if it said.
+        hint: Option<Duration>,
+    },
+    /// A provider's health or breaker has changed.
+    HealthChanged {
+        /// The provider.
+        provider: Arc<str>,
+        /// Its health now.
+        health: Health,
+        /// Its breaker now.
+        breaker: BreakerState,
+        /// Why it is not healthy.
+        reason: Option<String>,
+    },
+    /// A model has been judged to hang.
+    Stalled {
+        /// The provider.
+        provider: Arc<str>,
+        /// Its model.
+        model: Arc<str>,
+        /// The evidence.
+        reason: Arc<str>,
+    },
+    /// A daily budget is 80% spent, or has refused its first request. Each comes once a day.
+    Budget {
+        /// Whose it is; `None` for the overall budget.
+        provider: Option<Arc<str>>,
+        /// The budget.
+        limit: Usd,
+        /// Whether it has begun to refuse requests.
+        is_spent: bool,
+    },
+    /// The cache has answered a request.
+    CacheStoodIn(Cached),
+    /// The subscriber was too slow, and this many events were dropped.
+    Missed(u64),
+}
+
+impl actix::Message for Event {
+    type Result = ();
+}
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// Its first call, or a fresh copy, answered it.
+    Answered,
+    /// It was answered after a call had failed or stalled, or by a stale copy.
+    Rescued,
+    /// It was at fault itself.
+    Rejected,
+    /// It got an error that was no fault of its own.
+    Lost,
+    /// Its caller left.
+    Abandoned,
+}
