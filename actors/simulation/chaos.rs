@@ -1,12 +1,15 @@
 //! The whole policy under random faults, hangs and cancellations, for thousands of seeds.
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, atomic::Ordering::SeqCst},
+};
 
 use rand::{RngExt, seq::IndexedRandom};
 use tokio::time::timeout;
 
 use super::*;
-use crate::{BreakerState, ErrorKind, GetCostReport, Usd, Verdict, store::lock};
+use crate::{BreakerState, Ending, ErrorKind, Event, GetCostReport, GetMetrics, Subscribe, Usd, Verdict, store::lock};
 
 const SEEDS: u64 = 2000;
 const REQUESTS: usize = 12;
@@ -26,6 +29,7 @@ type Runs = Arc<Mutex<BTreeMap<String, usize>>>;
 /// Answers with the request's mark, except for a share of calls. From the call `dies_at` on, it has one fault for good.
 fn misbehave(fake: &Fake, flakiness: f64, dies_at: usize, mut rng: SmallRng, runs: Runs) {
     let (mut calls, fatal) = (0, rng.random_range(0..8));
+    let disconnects = fake.disconnects.clone();
     fake.script.respond_with(move |received| {
         calls += 1;
         let mark = received.json()["messages"][0]["content"].as_str().unwrap_or_default().to_owned();
@@ -43,6 +47,7 @@ fn misbehave(fake: &Fake, flakiness: f64, dies_at: usize, mut rng: SmallRng, run
             Some(6) => (Behaviour::error(401, "bad key"), false),
             Some(_) => (Behaviour::error(400, "prompt is too long"), false),
         };
+        disconnects.fetch_add(usize::from(fault == Some(2)), SeqCst);
         *lock(&runs).entry(mark).or_default() += usize::from(is_run);
         behaviour
     });
@@ -93,6 +98,7 @@ fn one_world(seed: u64) {
                 misbehave(fake, flakiness, dies_at, SmallRng::from_rng(&mut rng), runs.clone());
                 fake.refuses.set(sound != Some(index) && rng.random_bool(0.1));
             }
+            let mut events = world.router.send(Subscribe).await.unwrap();
             let ends = join_all(errands.iter().map(|errand| run_errand(world, errand))).await;
             let mut told = Some(Usd::ZERO);
             for (errand, end) in errands.iter().zip(&ends) {
@@ -132,9 +138,50 @@ fn one_world(seed: u64) {
                 told.is_none_or(|told| told == report.total.cost_usd - report.probes.cost_usd),
                 "seed {seed}: {report:?}"
             );
+            assert_counts_agree(world, &ends, &steering::pending(&mut events), seed).await;
             assert_recovers(world, count, seed).await;
         },
     );
+}
+
+/// Events, status and metrics tell the same story as the callers and the fakes.
+async fn assert_counts_agree(world: &World, ends: &[Option<Result<Reply, Error>>], events: &[Event], seed: u64) {
+    let (status, metrics) = (world.router.send(GetStatus).await.unwrap(), world.router.send(GetMetrics).await.unwrap());
+    let metric = |start: &str| {
+        let lines = metrics.lines().filter(|line| line.starts_with(&format!("understudy_{start}")));
+        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum::<usize>()
+    };
+    let ending_of = |end: &Option<Result<Reply, Error>>| match end {
+        Some(Ok(reply)) if reply.attempts().len() == 1 => Ending::Answered,
+        Some(Ok(_)) => Ending::Rescued,
+        Some(Err(error)) if error.kind() == ErrorKind::Rejected => Ending::Rejected,
+        Some(Err(_)) => Ending::Lost,
+        None => Ending::Abandoned,
+    };
+    let crate::Requests { answered, rescued, rejected, lost, abandoned } = status.requests;
+    let endings = [Ending::Answered, Ending::Rescued, Ending::Rejected, Ending::Lost, Ending::Abandoned];
+    let mut surplus = 0;
+    for (wanted, in_status) in endings.into_iter().zip([answered, rescued, rejected, lost, abandoned]) {
+        let in_events = events
+            .iter()
+            .filter(|event| matches!(event, Event::RequestFinished { ending, .. } if *ending == wanted))
+            .count();
+        let in_metrics = metric(&format!("requests_total{{ending=\"{wanted:?}").to_lowercase());
+        assert_eq!([in_events, in_metrics], [in_status as usize; 2], "seed {seed}: {wanted:?}");
+        // A caller who leaves between a stream's finish and its last byte has been answered all the same.
+        surplus += in_events as i64 - ends.iter().filter(|end| ending_of(end) == wanted).count() as i64;
+        assert!(surplus == 0 || (surplus > 0 && wanted != Ending::Abandoned), "seed {seed}: {wanted:?}");
+    }
+    let count = |is_wanted: fn(&Event) -> bool| events.iter().filter(|event| is_wanted(event)).count();
+    assert_eq!(count(|event| matches!(event, Event::Failover { .. })), metric("failovers_total"), "seed {seed}");
+    assert_eq!(count(|event| matches!(event, Event::Throttled { .. })), metric("throttles_total"), "seed {seed}");
+    for (provider, fake) in status.providers.iter().zip(world.fakes.iter()).filter(|(_, fake)| !fake.refuses.get()) {
+        let (calls, name) = (provider.vitals.attempts.values().sum::<u64>() as usize, &provider.name);
+        assert_eq!(calls, metric(&format!("attempts_total{{provider=\"{name}\"")), "seed {seed}");
+        // A call on a connection that has just been closed is sent again within its attempt.
+        let resent = fake.requests() - calls;
+        assert!(resent <= fake.disconnects.load(SeqCst), "seed {seed}: {name}");
+    }
 }
 
 /// A leaked slot, trial or place in a queue would keep a mended provider from closing its breaker.

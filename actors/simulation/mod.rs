@@ -6,6 +6,7 @@ mod failover;
 mod hangs;
 mod limits;
 mod money;
+mod steering;
 
 use std::{cell::Cell, io, rc::Rc, sync::Arc, time::Duration};
 
@@ -40,9 +41,20 @@ fn down() -> Behaviour {
     Behaviour::error(503, "down")
 }
 
+/// A provider for each of `providers`, which are lines of settings, and the tables in `rest`.
+fn settings(providers: &[&str], rest: &str) -> Config {
+    let table = |(name, lines): (&str, &&str)| {
+        let models = if lines.contains("models") { "" } else { "models = { chat = 'm' }" };
+        format!("[[provider]]\nname = '{name}'\nbase_url = 'http://{name}/v1'\nproxy = false\n{models}\n{lines}\n")
+    };
+    let tables: String = NAMES.into_iter().zip(providers).map(table).collect();
+    Config::from_toml(&format!("{tables}{rest}\n[prices.m]\ninput = 2.0\noutput = 8.0")).unwrap()
+}
+
 struct Fake {
     script: Arc<Script>,
     refuses: Cell<bool>,
+    disconnects: Arc<std::sync::atomic::AtomicUsize>,
 }
 
 impl Fake {
@@ -73,19 +85,17 @@ struct World {
 type Timed = (Result<Reply, Error>, f64);
 
 impl World {
-    /// Runs `test` with a provider for each of `providers`, which are lines of settings, and the tables in `rest`.
     fn run(providers: &[&str], rest: &str, test: impl AsyncFnOnce(&Self, &[Fake; 3])) {
         Self::run_seeded(0, providers, rest, test);
     }
 
     fn run_seeded(seed: u64, providers: &[&str], rest: &str, test: impl AsyncFnOnce(&Self, &[Fake; 3])) {
-        let table = |(name, lines): (&str, &&str)| {
-            let models = if lines.contains("models") { "" } else { "models = { chat = 'm' }" };
-            format!("[[provider]]\nname = '{name}'\nbase_url = 'http://{name}/v1'\nproxy = false\n{models}\n{lines}\n")
-        };
-        let tables: String = NAMES.into_iter().zip(providers).map(table).collect();
-        let config = Config::from_toml(&format!("{tables}{rest}\n[prices.m]\ninput = 2.0\noutput = 8.0")).unwrap();
-        let fakes = Rc::new(NAMES.map(|name| Fake { script: Arc::new(Script::new(name)), refuses: Cell::new(false) }));
+        let config = settings(providers, rest);
+        let fakes = Rc::new(NAMES.map(|name| Fake {
+            script: Arc::new(Script::new(name)),
+            refuses: Cell::new(false),
+            disconnects: Arc::default(),
+        }));
         fakes.iter().for_each(|fake| fake.set(well()));
         let network = fakes.clone();
         in_memory::install(move |host| {

@@ -31,7 +31,7 @@ pub fn outcome(folder: &Path, arguments: &[&str]) -> (i32, String) {
 }
 
 /// A gateway process, which is killed when this is dropped.
-pub struct Served(Child, pub SocketAddr);
+pub struct Served(pub Child, pub SocketAddr);
 
 impl Served {
     pub fn start(folder: &Path) -> Self {

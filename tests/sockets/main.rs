@@ -5,6 +5,7 @@ mod command;
 mod endpoints;
 mod gateway;
 mod library;
+mod operating;
 #[cfg(unix)]
 mod redis;
 mod settings;

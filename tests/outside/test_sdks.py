@@ -162,7 +162,7 @@ class Sdks(unittest.TestCase):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         self.addCleanup(server.shutdown)
         settings = Path(self.enterContext(tempfile.TemporaryDirectory())) / "understudy.toml"
-        text = "server.listen = '127.0.0.1:0'\nretry.max_attempts = 1\nbreaker.failure_threshold = 99\n"
+        text = "server.listen = '127.0.0.1:0'\nretry.max_attempts = 1\nbreaker = { failure_threshold = 99, window = '1ms' }\n"
         for preset in ("openai", "anthropic"):
             text += f"[[provider]]\npreset = '{preset}'\nbase_url = 'http://127.0.0.1:{server.server_port}/v1'\nmodels.chat = 'm'\n"
         settings.write_text(text)
