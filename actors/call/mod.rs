@@ -76,6 +76,7 @@ pub(super) struct Call {
 }
 
 /// How an answer began.
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one, and a box would cost each request")]
 enum Found {
     Live(Flight, Answered),
     Cached(Arc<Copy>, Receipt),

@@ -297,7 +297,9 @@ impl Handler<Steer> for Provider {
     fn handle(&mut self, steer: Steer, context: &mut Context<Self>) {
         if let Steer::Retire = steer {
             context.run_interval(Duration::from_secs(1), |provider, context| {
-                provider.handle.is_last().then(|| context.stop()).unwrap_or(())
+                if provider.handle.is_last() {
+                    context.stop();
+                }
             });
         }
         self.step(context, |provider, now| match steer {

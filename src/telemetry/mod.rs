@@ -65,7 +65,7 @@ impl Telemetry {
 
     pub fn emit(&self, event: Event) {
         lock(&self.record).note(&event, unix_time());
-        self.events.get().map(|events| events.send(event.clone()));
+        self.events.get().and_then(|events| events.send(event.clone()).ok());
         match &event {
             Event::HealthChanged { provider, health: health @ Health::Healthy, breaker, .. } => {
                 tracing::info!(provider = &**provider, %health, %breaker, "health changed");

@@ -89,7 +89,10 @@ impl Record {
             Event::Failover { from, to, reason } => {
                 *self.failovers.entry((from.clone(), to.clone(), reason_of(*reason))).or_default() += 1
             }
-            Event::Stalled { provider, .. } => *self.stalls.entry(provider.clone()).or_default() += 1,
+            Event::Stalled { provider, .. } => {
+                *self.stalls.entry(provider.clone()).or_default() += 1;
+                self.slice(now).failed_calls += 1;
+            }
             Event::CacheStoodIn(how) => self.from_cache[usize::from(*how == Cached::Stale)] += 1,
             Event::AttemptFailed(attempt) if attempt.verdict != Verdict::CallersFault => {
                 self.slice(now).failed_calls += 1

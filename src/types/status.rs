@@ -96,7 +96,7 @@ pub struct Slice {
     pub at: u64,
     /// Requests, by who answered them.
     pub answered: BTreeMap<Arc<str>, u64>,
-    /// Calls that providers failed.
+    /// Calls that providers failed, and stalls.
     pub failed_calls: u64,
     /// Requests that were lost.
     pub lost: u64,

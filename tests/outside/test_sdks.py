@@ -9,6 +9,7 @@ import threading
 import unittest
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import ClassVar
 
 import anthropic
 import openai
@@ -21,7 +22,7 @@ CITIES = ["Oslo", "Zürich"]
 class Vendor(BaseHTTPRequestHandler):
     """Asks for two tools at once in each of two turns, and then answers. `trouble` makes a protocol misbehave."""
 
-    trouble = {}
+    trouble: ClassVar[dict] = {}
 
     def log_message(self, *_):
         pass

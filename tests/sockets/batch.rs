@@ -104,6 +104,9 @@ async fn killed_five_times_it_gives_each_line_exactly_once() {
     }
     assert_eq!(outcome(folder.path(), &BATCH).0, 0);
     let lines = answers(folder.path());
-    assert!(lines.len() as u64 == count && lines.iter().all(|(number, line)| *text_of(line) == number.to_string()));
+    assert!(
+        lines.len() as u64 == count
+            && lines.iter().all(|(number, line)| text_of(line).as_str() == Some(&number.to_string()))
+    );
     assert!(fake.requests().len() as u64 <= count + 5 * 32, "only lines in hand at a kill are sent again");
 }

@@ -49,6 +49,9 @@ impl Input {
                     "is not JSON Lines: save it as UTF-8, with one whole JSON object on each line".into(),
                 ));
             }
+            if input.requests == 0 && memchr::memmem::find(&text, b"}\r{").is_some() {
+                return Err(refused("ends its lines with CR alone: save it with LF or CRLF".into()));
+            }
             [&number.to_le_bytes()[..], &text, b"\n"].iter().for_each(|part| digest.update(part));
             input.requests += 1;
         }

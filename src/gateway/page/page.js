@@ -82,7 +82,7 @@ function drawChart({ providers, history }) {
     return make("div", "", ...bars, make("b", "", slice.lost ? "✕" : slice.failed_calls && "▲"));
   };
   byId("chart").replaceChildren(...Array.from({ length: 60 }, column));
-  byId("scale").textContent = `full height: ${(most / 5).toFixed(1)} a second`;
+  byId("scale").textContent = `top: ${(most / 5).toFixed(1)} a second`;
   const series = providers.map(({ name }, index) => make("span", "", make("i", `s${index % 4}`), name));
   byId("legend").replaceChildren(...series, make("span", "", "▲ failed calls"), make("span", "", "✕ lost requests"));
 }

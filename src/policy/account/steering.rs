@@ -29,7 +29,7 @@ impl<W, R> Account<W, R> {
             lane.gate.reconfigure(&settings.config, limits.unwrap_or(&Default::default()));
             lane.is_listed = limits.is_some() || endpoint.models.values().any(|listed| listed == model);
         }
-        self.lanes.retain(|_, lane| !(lane.may_be_forgotten() && !endpoint.models.is_empty()));
+        self.lanes.retain(|_, lane| !lane.may_be_forgotten() || endpoint.models.is_empty());
         (self.settings, self.endpoint) = (settings, endpoint);
         self.open_listed_lanes(now);
     }
