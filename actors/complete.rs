@@ -47,7 +47,7 @@ pub struct Complete {
     /// `base`, if it has been read already.
     read: Option<Request>,
     draft: Option<Box<Draft>>,
-    options: Options,
+    pub(super) options: Options,
 }
 
 #[derive(Default)]
@@ -72,6 +72,8 @@ pub(super) struct Options {
     pub skips_cache: bool,
     pub refreshes_cache: bool,
     pub restarts_on_cut: bool,
+    /// Whether a call is made. The first call and the sender who would withdraw the request race to decide it.
+    pub goes_out: Option<std::sync::Arc<std::sync::OnceLock<bool>>>,
     /// The span in which the request was made.
     pub parent: Option<Span>,
 }

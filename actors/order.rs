@@ -1,9 +1,14 @@
 //! A request that may have to be sent many times, such as a job or a line of a batch.
 
-use std::{pin::pin, time::Duration};
+use std::{
+    pin::pin,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use actix::Addr;
 use bytes::Bytes;
+use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 
 use super::{Complete, Reply, Router};
@@ -82,7 +87,7 @@ impl Order {
         if self.skips_cache { message.skip_cache() } else { message }
     }
 
-    /// Sends it until it is answered, until it is clear that it never will be, or until `stop` comes during a pause.
+    /// Sends it until it is answered, until it is clear that it never will be, or until `stop` comes while it waits.
     /// `goes_on` hears each passing error, with the number of rounds in which providers have failed this very request.
     pub async fn persist(
         &self,
@@ -90,9 +95,9 @@ impl Order {
         stop: impl Future,
         goes_on: impl Fn(&Error, u32) -> bool,
     ) -> Result<Reply, Error> {
-        let (mut stop, mut failed_rounds) = (pin!(stop), 0);
+        let (stop, mut failed_rounds) = (stop.map(drop).shared(), 0);
         loop {
-            let error = match router.send(self.message()).await? {
+            let error = match self.send(router, stop.clone()).await {
                 Ok(reply) => return Ok(reply),
                 Err(error) => error,
             };
@@ -102,9 +107,24 @@ impl Order {
             }
             let pause = error.retry_after().unwrap_or_default().max(Duration::from_secs(1 << failed_rounds.min(6)) / 2);
             tokio::select! {
-                _ = &mut stop => return Err(error),
+                () = stop.clone() => return Err(error),
                 () = tokio::time::sleep(pause.min(LONGEST_PAUSE).mul_f64(rand::random_range(0.5..1.0))) => {}
             }
+        }
+    }
+
+    /// One round. If `stop` comes before any provider has been called, the request is withdrawn.
+    async fn send(&self, router: &Addr<Router>, stop: impl Future) -> Result<Reply, Error> {
+        let (mut message, goes_out) = (self.message(), Arc::new(OnceLock::new()));
+        message.options.goes_out = Some(goes_out.clone());
+        let mut reply = pin!(router.send(message));
+        tokio::select! {
+            biased;
+            reply = &mut reply => reply?,
+            _ = stop => match goes_out.get_or_init(|| false) {
+                true => reply.await?,
+                false => Err(Error::new(ErrorKind::Throttled, "no provider had room for it in time")),
+            },
         }
     }
 

@@ -103,6 +103,14 @@ impl Permit {
         turn
     }
 
+    /// Gives the refusal, if the Provider would no longer grant this permit.
+    #[cfg(feature = "redis")]
+    pub fn reconsider(&self) -> oneshot::Receiver<crate::policy::Refusal> {
+        let (objector, objection) = oneshot::channel();
+        self.provider.tell(Progress::Delayed(self.ticket.clone(), objector));
+        objection
+    }
+
     /// The attempt as it would read if it ended now.
     pub fn attempt(&self, failure: Option<&Failure>, now: Instant) -> Attempt {
         let (usage, cost) = self.charge(failure);

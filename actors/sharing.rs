@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, Mutex},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use tokio::sync::mpsc;
@@ -16,6 +16,9 @@ use crate::{
         redis::{Claim, Jobs, Quota, Server},
     },
 };
+
+/// A permit that waited longer for its booked start may have been overtaken by a rest, a drain or an outage.
+const PERMIT_LIFE: Duration = Duration::from_millis(50);
 
 /// A provider, its model, and the end of that model's rest.
 type Rest = (String, Arc<str>, Instant);
@@ -53,6 +56,15 @@ pub(super) fn pass_on_rests(shared: &Shared, table: Arc<Table>) {
 
 /// A permit that is also booked with the other routers, once its time has come.
 pub(super) async fn book(mut permit: Box<Permit>, quota: Arc<Quota>, claim: Claim) -> Result<Box<Permit>, Refusal> {
-    permit.booking = Some(quota.reserve(claim).await?);
+    let (asked_at, booking) = (Instant::now(), quota.reserve(claim).await);
+    if let Err(Refusal::OverBudget { kind, .. }) = booking {
+        permit.provider.tell(Progress::SpentElsewhere(kind));
+    }
+    permit.booking = Some(booking?);
+    if asked_at.elapsed() >= PERMIT_LIFE
+        && let Ok(refusal) = permit.reconsider().await
+    {
+        return Err(refusal);
+    }
     Ok(permit)
 }

@@ -78,7 +78,9 @@ impl Spend {
     }
 
     /// Warns of a daily budget that has just `refused` a request, or else of any that is nearly spent.
-    fn warn(&mut self, refused: Option<BudgetKind>, day: i64) {
+    pub fn warn(&mut self, refused: Option<BudgetKind>, day: i64) {
+        #[cfg(feature = "redis")]
+        self.hear_of_others(day);
         let (is_spent, applies) = (refused.is_some(), |kind| refused.is_none_or(|refused| refused == kind));
         let own = applies(BudgetKind::Provider).then(|| self.purse.warning(is_spent, day)).flatten();
         let total = applies(BudgetKind::Total).then(|| lock(&self.shared.purse).warning(is_spent, day)).flatten();
@@ -147,6 +149,14 @@ impl Spend {
         position
     }
 
+    #[cfg(feature = "redis")]
+    fn hear_of_others(&mut self, day: i64) {
+        if let Some((here, in_all)) = self.shared.redis.as_ref().and_then(|redis| redis.quota.spent(self.slot, day)) {
+            self.purse.shared = (day, here);
+            lock(&self.shared.purse).shared = (day, in_all);
+        }
+    }
+
     /// Gives back what was `reserved`, and books the `call` if it was made.
     pub fn settle(&mut self, reserved: Usd, call: Option<&Attempt>) {
         let (cost, day) = (call.and_then(|call| call.cost.usd()).unwrap_or_default(), today());
@@ -177,6 +187,8 @@ impl Spend {
     }
 
     pub fn fill_in(&mut self, status: &mut ProviderStatus, now: Instant) {
+        #[cfg(feature = "redis")]
+        self.hear_of_others(today());
         status.cost_usd = self.by_model.values().map(|totals| totals.cost_usd).sum();
         status.budget_left_usd =
             self.purse.left(today()).into_iter().chain(lock(&self.shared.purse).left(today())).min();

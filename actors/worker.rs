@@ -1,6 +1,12 @@
 //! Works the durable queue: takes jobs, keeps its hold on them while they run, and writes their results.
 
-use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    cell::{OnceCell, RefCell},
+    collections::HashMap,
+    rc::Rc,
+    sync::Arc,
+    time::Duration,
+};
 
 use actix::Addr;
 use tokio::{
@@ -20,6 +26,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 const BUSY_LOOK_EVERY: Duration = Duration::from_millis(5);
 /// How soon a cancelled job's call is closed.
 const HOLD_EVERY: Duration = Duration::from_secs(1);
+/// This long after it was first turned down, a job in a full router goes to the back of the queue.
+const TURN: Duration = Duration::from_secs(3);
 const MOST_AT_A_TIME: usize = 64;
 
 type InHand = Rc<RefCell<HashMap<String, AbortHandle>>>;
@@ -49,15 +57,17 @@ pub(super) async fn work(shared: Arc<Shared>, router: Addr<Router>) {
                 jobs.take(room.min(MOST_AT_A_TIME), reachable_since.elapsed() >= lease / 2).await
             }
         };
-        let taken = round.await.inspect_err(|_| reachable_since = Instant::now()).unwrap_or_default();
-        let pause = if taken.is_empty() && room > 0 { LOOK_EVERY } else { BUSY_LOOK_EVERY };
+        let taken = round.await.inspect_err(|_| reachable_since = Instant::now());
+        let is_busy = taken.as_ref().is_ok_and(|taken| room == 0 || !taken.is_empty());
+        let (taken, pause) = (taken.unwrap_or_default(), if is_busy { BUSY_LOOK_EVERY } else { LOOK_EVERY });
         for job in taken.into_iter().filter(|(id, ..)| !in_hand.borrow().contains_key(id)).collect::<Vec<_>>() {
             let (id, running, shared, router, table) =
                 (job.0.clone(), shared.begin_request(), shared.clone(), router.clone(), in_hand.clone());
             let task = actix_rt::spawn(async move {
                 let id = job.0.clone();
                 if let Some(redis) = &shared.redis {
-                    run(job, &redis.jobs, &router, running).await;
+                    let is_crowded = || table.borrow().len() >= redis.jobs.rules.concurrency;
+                    run(job, &redis.jobs, &router, running, is_crowded).await;
                 }
                 table.borrow_mut().remove(&id);
             });
@@ -68,17 +78,29 @@ pub(super) async fn work(shared: Arc<Shared>, router: Addr<Router>) {
 }
 
 /// A shutdown waits for `running`, so that an answer which was paid for is also written.
-async fn run((id, request, millis_left): Taken, jobs: &Jobs, router: &Addr<Router>, running: Option<Running>) {
+async fn run(
+    (id, request, millis_left): Taken,
+    jobs: &Jobs,
+    router: &Addr<Router>,
+    running: Option<Running>,
+    is_crowded: impl Fn() -> bool,
+) {
     let (Some(running), Some(order)) = (running, Order::read(request.into())) else {
         return drop(jobs.release(&id).await);
     };
     let expires = Instant::now() + Duration::from_millis(millis_left);
+    let turn_ends = OnceCell::new();
     let stopping = async {
-        while !running.shared.is_stopping() {
+        let makes_way = || turn_ends.get().is_some_and(|end| *end <= Instant::now()) && is_crowded();
+        while !running.shared.is_stopping() && !makes_way() {
             sleep(LOOK_EVERY).await;
         }
     };
-    let result = order.persist(router, timeout(expires - Instant::now(), stopping), |_, _| true).await;
+    let goes_on = |_: &Error, _| {
+        turn_ends.get_or_init(|| Instant::now() + TURN);
+        true
+    };
+    let result = order.persist(router, timeout(expires - Instant::now(), stopping), goes_on).await;
     let failed = |state, error: &Error| (state, error.http_status(), "", codec::error_body(order.api, error));
     let (state, status, provider, body) = match &result {
         Ok(reply) => (JobState::Succeeded, 200, reply.provider(), reply.bytes().clone()),

@@ -185,12 +185,13 @@ impl Call {
         .await
     }
 
-    /// Starts an attempt, unless it is a repeat for which the retry budget has no room.
+    /// Starts an attempt, unless the request is withdrawn, or it is a repeat for which the retry budget has no room.
     fn take_off(&mut self, seat: usize, mut permit: Box<Permit>, search: &mut Search) -> bool {
         let (shared, now) = (&self.running.shared, now());
         search.askings.clear();
         search.wait_ends = None;
-        if self.plan.seats()[seat].calls > 0 && !lock(&shared.retries).spend(now) {
+        let is_withdrawn = self.options.goes_out.as_ref().is_some_and(|goes_out| !goes_out.get_or_init(|| true));
+        if is_withdrawn || (self.plan.seats()[seat].calls > 0 && !lock(&shared.retries).spend(now)) {
             self.plan.give_up_on(seat);
             return false;
         }

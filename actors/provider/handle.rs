@@ -125,6 +125,12 @@ pub(in crate::actors) enum Progress {
     /// Another router has been told to leave this model alone until then.
     #[cfg(feature = "redis")]
     RestsElsewhere(Arc<str>, std::time::Instant),
+    /// All routers together have spent this budget.
+    #[cfg(feature = "redis")]
+    SpentElsewhere(crate::policy::BudgetKind),
+    /// A permit has waited for its booked start. The sender is for an objection, and is dropped if there is none.
+    #[cfg(feature = "redis")]
+    Delayed(Ticket, oneshot::Sender<Refusal>),
 }
 
 /// An operator's or the Supervisor's order.

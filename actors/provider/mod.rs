@@ -223,16 +223,22 @@ impl Handler<Progress> for Provider {
     type Result = ();
 
     fn handle(&mut self, progress: Progress, context: &mut Context<Self>) {
-        self.step(context, |Self { account, handle, .. }, now| match progress {
-            Progress::LeftQueue(model, place) => account.leave(&model, place, now),
+        self.step(context, |provider, now| match progress {
+            Progress::LeftQueue(model, place) => provider.account.leave(&model, place, now),
             Progress::Began(ticket, first) => {
-                account.stream_began(&ticket, &first, now);
-                handle.note_latency(first.at - ticket.issued);
+                provider.account.stream_began(&ticket, &first, now);
+                provider.handle.note_latency(first.at - ticket.issued);
             }
-            Progress::Waiting(ticket, entrant) => account.enter_race(&ticket, entrant, now),
-            Progress::RaceEnded { model, was_won } => account.race_ended(&model, was_won, now),
+            Progress::Waiting(ticket, entrant) => provider.account.enter_race(&ticket, entrant, now),
+            Progress::RaceEnded { model, was_won } => provider.account.race_ended(&model, was_won, now),
             #[cfg(feature = "redis")]
-            Progress::RestsElsewhere(model, until) => account.rest(&model, until, now),
+            Progress::RestsElsewhere(model, until) => provider.account.rest(&model, until, now),
+            #[cfg(feature = "redis")]
+            Progress::SpentElsewhere(kind) => provider.spend.warn(Some(kind), crate::store::today()),
+            #[cfg(feature = "redis")]
+            Progress::Delayed(ticket, objector) => {
+                drop(provider.account.late_objection(&ticket, now).map(|refusal| objector.send(refusal)))
+            }
         });
     }
 }

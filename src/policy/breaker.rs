@@ -136,6 +136,11 @@ impl Breaker {
         self.probe_pass()
     }
 
+    #[cfg(feature = "redis")]
+    pub fn has_changed_since(&self, pass: Pass) -> bool {
+        pass.generation != self.generation
+    }
+
     /// A pass that takes no trial's place.
     pub fn probe_pass(&self) -> Pass {
         Pass { generation: self.generation, is_trial: false }

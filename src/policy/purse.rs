@@ -9,13 +9,15 @@ pub(crate) struct Purse {
     day: i64,
     spent: Usd,
     reserved: Usd,
+    /// A day, and what all routers have committed on it. It is for telling only, since Redis does the refusing.
+    pub shared: (i64, Usd),
     /// The last day on which it was said to be nearly spent, and the last on which it was said to be spent.
     warned: [Option<i64>; 2],
 }
 
 impl Purse {
     pub fn new(limit: Option<Usd>, day: i64, spent: Usd) -> Self {
-        Self { limit, day, spent, reserved: Usd::ZERO, warned: [None; 2] }
+        Self { limit, day, spent, ..Self::default() }
     }
 
     pub fn set_limit(&mut self, limit: Option<Usd>) {
@@ -25,13 +27,18 @@ impl Purse {
     }
 
     pub fn left(&self, day: i64) -> Option<Usd> {
-        self.limit.map(|limit| limit - self.spent(day))
+        self.limit.map(|limit| limit - self.spent_by_all(day))
     }
 
     /// The limit, the first time in a day that it `is_spent`, or else that it is four fifths spent.
     pub fn warning(&mut self, is_spent: bool, day: i64) -> Option<Usd> {
-        let limit = self.limit.filter(|limit| is_spent || self.spent(day).as_dollars() >= 0.8 * limit.as_dollars())?;
+        let limit =
+            self.limit.filter(|limit| is_spent || self.spent_by_all(day).as_dollars() >= 0.8 * limit.as_dollars())?;
         (self.warned[usize::from(is_spent)].replace(day) != Some(day)).then_some(limit)
+    }
+
+    fn spent_by_all(&self, day: i64) -> Usd {
+        self.spent(day).max(if self.shared.0 == day { self.shared.1 } else { Usd::ZERO })
     }
 
     pub fn spent(&self, day: i64) -> Usd {

@@ -110,3 +110,25 @@ async fn killed_five_times_it_gives_each_line_exactly_once() {
     );
     assert!(fake.requests().len() as u64 <= count + 5 * 32, "only lines in hand at a kill are sent again");
 }
+
+#[test]
+fn a_whole_answer_without_its_line_end_is_kept_and_a_changing_input_stops_the_run() {
+    let fake = echoing();
+    let folder = folder_for(&fake, "");
+    let (input, output) = (folder.path().join("in.jsonl"), folder.path().join("out.jsonl"));
+    fs::write(&input, format!("{}\n{}\n", request("one"), request("two"))).unwrap();
+    assert_eq!(outcome(folder.path(), &BATCH).0, 0);
+    fs::write(&output, fs::read_to_string(&output).unwrap().lines().next().unwrap()).unwrap();
+    assert_eq!((outcome(folder.path(), &BATCH).0, answers(folder.path()).len(), fake.requests().len()), (0, 2, 3));
+
+    fs::remove_file(&output).unwrap();
+    fs::write(&input, format!("{}\r{}\r", request("one"), request("two"))).unwrap();
+    assert!(outcome(folder.path(), &BATCH).1.contains("CR alone"));
+    fs::write(&input, format!("{}\n{}\n", request("one"), request("two"))).unwrap();
+    fake.respond_with(move |_| {
+        fs::write(&input, "{}\n").unwrap();
+        Behaviour::healthy()
+    });
+    let (status, told) = outcome(folder.path(), &[&BATCH[..], &["--concurrency", "1"]].concat());
+    assert!(status == 1 && told.contains("the input changed"), "{told}");
+}

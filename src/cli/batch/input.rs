@@ -1,9 +1,10 @@
 //! A batch's input, read a line at a time.
 
 use std::{
-    fs::File,
+    fs::{File, Metadata},
     io::{self, BufRead, BufReader, Read},
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use bytes::Bytes;
@@ -14,6 +15,8 @@ use crate::{Error, cli::Failure, store::CacheKey};
 pub(super) struct Input {
     path: PathBuf,
     longest_line: usize,
+    /// Its length and time of change when it was first read.
+    stamp: (u64, SystemTime),
     /// Lines that are not blank.
     pub requests: u64,
     /// Changes when any request or its line's number does.
@@ -32,15 +35,28 @@ impl Line {
     }
 }
 
+fn stamp_of(metadata: &Metadata) -> io::Result<(u64, SystemTime)> {
+    Ok((metadata.len(), metadata.modified()?))
+}
+
 impl Input {
     pub fn open(path: &Path, longest_line: usize) -> Result<Self, Failure> {
         let refused = |why: String| Failure::Usage(format!("`{}` {why}", path.display()));
         let unreadable = |error: io::Error| refused(format!("cannot be read: {error}"));
-        if !path.metadata().map_err(unreadable)?.is_file() {
+        let metadata = path.metadata().map_err(unreadable)?;
+        if !metadata.is_file() {
             return Err(refused("must be a file, because it is read twice".into()));
         }
-        let (mut input, mut digest) =
-            (Self { path: path.into(), longest_line, requests: 0, fingerprint: String::new() }, Context::new(&SHA256));
+        let (mut input, mut digest) = (
+            Self {
+                path: path.into(),
+                longest_line,
+                stamp: stamp_of(&metadata)?,
+                requests: 0,
+                fingerprint: String::new(),
+            },
+            Context::new(&SHA256),
+        );
         for line in input.lines().map_err(unreadable)? {
             let Line { number, text } = line.map_err(unreadable)?;
             let text = text.unwrap_or_default();
@@ -61,7 +77,11 @@ impl Input {
     /// The lines that are not blank.
     pub fn lines(&self) -> io::Result<impl Iterator<Item = io::Result<Line>> + use<>> {
         let (mut reader, mut number, limit) = (BufReader::new(File::open(&self.path)?), 0, self.longest_line);
+        let stamp = self.stamp;
         let mut next = move || loop {
+            if stamp_of(&reader.get_ref().metadata()?)? != stamp {
+                return Err(io::Error::other("the input changed while it was in use; restore it to resume"));
+            }
             let mut line = Vec::new();
             if reader.by_ref().take(limit as u64 + 2).read_until(b'\n', &mut line)? == 0 {
                 return Ok(None);

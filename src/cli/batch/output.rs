@@ -90,7 +90,7 @@ impl Output {
             reader.read_until(b'\n', &mut line)?;
             let is_torn = !line.ends_with(b"\n")
                 && (line.starts_with(LINE_START) || LINE_START.starts_with(&line) || (number > 1 && line[0] == 0));
-            if is_torn {
+            if is_torn && serde_json::from_slice::<Written>(&line).is_err() {
                 break;
             }
             let foreign = |_| refused(&format!("is not a batch's output (see its line {number}), so it is left alone"));
@@ -105,6 +105,12 @@ impl Output {
             }
             output.failed += u64::from(output.done.insert(mark.line) && error.is_some());
             whole_length += line.len() as u64;
+            // An editor may have taken the last line's end.
+            if !line.ends_with(b"\n") {
+                (&output.file).write_all(b"\n")?;
+                whole_length += 1;
+                break;
+            }
         }
         output.file.set_len(whole_length)?;
         Ok(output)

@@ -169,6 +169,17 @@ impl<W, R> Account<W, R> {
         self.lanes.get(model)?.gate.cooldown.until(now)
     }
 
+    /// What has come in the way of a ticket since it was issued.
+    #[cfg(feature = "redis")]
+    pub fn late_objection(&self, ticket: &Ticket, now: Instant) -> Option<Refusal> {
+        let gates = [(&self.gate, ticket.account_pass), (&self.lanes.get(&ticket.model)?.gate, ticket.model_pass)];
+        gates.into_iter().find_map(|(gate, pass)| {
+            let is_news = gate.is_drained || gate.breaker.has_changed_since(pass);
+            let refusal = gate.breaker_objects(super::Need::Ordinary).filter(|_| is_news);
+            refusal.or_else(|| gate.cooldown.until(now).map(Refusal::Resting))
+        })
+    }
+
     /// Another router has been told to leave this model alone.
     #[cfg(feature = "redis")]
     pub fn rest(&mut self, model: &Arc<str>, until: Instant, now: Instant) {

@@ -1,7 +1,7 @@
 -- The durable queue. KEYS[1] is a stream of job ids with one consumer group, and each job is a hash beside it.
 -- ARGV: the operation, the prefix of jobs' keys, how long results are kept, and the operation's own arguments.
 -- Which router holds a job is written in its hash, so all can share one consumer's name and none is left behind.
-local STREAM, GROUP, CONSUMER, FOR_EVER = KEYS[1], "routers", "router", 1e12
+local STREAM, GROUP, CONSUMER = KEYS[1], "routers", "router"
 local prefix, keep_for, clock = ARGV[2], tonumber(ARGV[3]), redis.call("TIME")
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
@@ -104,12 +104,13 @@ function operations.hold(router, ...)
   return lost
 end
 
--- Hands back a job that has not acted, for any router to take at once.
+-- Hands back a job that has not acted, to the end of the queue, so that it cannot block others.
 function operations.release(router, id)
   local job = redis.call("HMGET", prefix .. id, "holder", "entry")
   if job[1] == router then
-    redis.call("HSET", prefix .. id, "state", "queued", "holder", "")
-    redis.call("XCLAIM", STREAM, GROUP, CONSUMER, 0, job[2], "IDLE", FOR_EVER, "JUSTID")
+    local entry = redis.call("XADD", STREAM, "*", "id", id)
+    redis.call("HSET", prefix .. id, "state", "queued", "holder", "", "entry", entry)
+    forget(job[2])
   end
 end
 

@@ -175,3 +175,21 @@ async fn every_job_gets_its_own_result_while_routers_and_redis_are_killed() {
     assert!(busiest <= RPM && ids.iter().collect::<BTreeSet<_>>().len() == count);
     assert_eq!(redis.ask("xlen {kills}:v1:jobs").trim(), "0");
 }
+
+#[actix_rt::test]
+#[ignore = "needs redis-server"]
+async fn jobs_for_a_dead_route_make_way_and_expired_ones_are_not_sent() {
+    let (redis, pair) = (Redis::start("").await, Pair::new());
+    let dead = provider(&pair.backup, "").replace("models.chat", "models.dead");
+    let settings = dead + &provider(&pair.primary, "rpm = 2") + &redis.table("turns");
+    let router = &routers(1, &format!("queue.outage_wait = '0s'\n{settings}concurrency = 1")).await[0];
+    pair.backup.crash();
+    submit(router, Submit::new(Complete::new("dead").user("Hello"))).await;
+    assert_eq!(ended(router, &submit(router, Submit::new(hello())).await).await.state, JobState::Succeeded);
+
+    let router = &routers(1, &settings.replace("'turns'", "'late'")).await[0];
+    router.send(hello()).await.unwrap().unwrap();
+    router.send(hello()).await.unwrap().unwrap();
+    let late = submit(router, Submit::new(hello()).expires_after(Duration::from_secs(1))).await;
+    assert_eq!((ended(router, &late).await.state, pair.primary.requests().len()), (JobState::Expired, 3));
+}

@@ -143,3 +143,34 @@ async fn tls_and_a_password_work_and_the_password_is_never_shown() {
         assert!(standing.is_sharing == works && !format!("{standing:?} {config:?}").contains("sesame"), "{standing:?}");
     }
 }
+
+#[actix_rt::test]
+#[ignore = "needs redis-server"]
+async fn booked_calls_keep_a_rest_that_came_while_they_waited() {
+    let (redis, fake) = (Redis::start("").await, FakeProvider::start("a").unwrap());
+    let routers = routers(2, &(provider(&fake, "rpm = 60") + &redis.table("late"))).await;
+    let first = std::sync::Arc::new(std::sync::OnceLock::new());
+    let (since, throttled) = (first.clone(), || fake.requests().iter().filter(|call| is_late(&first, call.at)).count());
+    fake.respond_with(move |call| match is_late(&since, call.at) {
+        true => Behaviour::throttle(Duration::from_secs(100)),
+        false => Behaviour::healthy(),
+    });
+    join_all(routers.iter().cycle().take(16).map(|router| router.send(hello()))).await;
+    assert_eq!(throttled(), 1);
+
+    fn is_late(first: &std::sync::OnceLock<std::time::Instant>, at: std::time::Instant) -> bool {
+        at > *first.get_or_init(|| at) + Duration::from_millis(500)
+    }
+}
+
+#[actix_rt::test]
+#[ignore = "needs redis-server"]
+async fn status_shows_what_all_routers_have_left_of_a_budget() {
+    let (redis, fake) = (Redis::start("").await, FakeProvider::start("a").unwrap());
+    let prices = "[prices.m]\ninput = 0\noutput = 250";
+    let routers = routers(2, &(provider(&fake, "daily_budget_usd = 1") + &redis.table("left") + prices)).await;
+    fake.set(Behaviour::healthy().usage(0, 1000));
+    routers[0].send(hello().max_tokens(1000)).await.unwrap().unwrap();
+    let left = async || routers[1].send(GetStatus).await.unwrap().providers[0].budget_left_usd;
+    eventually("the other router shows it", async || left().await == Some(understudy::Usd::from_dollars(0.75))).await;
+}

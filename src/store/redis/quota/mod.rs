@@ -316,6 +316,12 @@ impl Quota {
         state.rests.insert(format!("{provider}\n{model}"), until);
     }
 
+    /// What all routers had committed on `day` at the last heartbeat: at one provider, and in all.
+    pub fn spent(&self, provider: usize, day: i64) -> Option<(Usd, Usd)> {
+        let seen = &lock(&self.state).seen;
+        seen.spent.get(provider).filter(|_| seen.day == day).map(|(by_all, _)| (*by_all, seen.spent_in_all))
+    }
+
     pub fn status(&self) -> RedisStatus {
         let state = lock(&self.state);
         RedisStatus {
