@@ -72,6 +72,9 @@ pub(super) struct Options {
     pub skips_cache: bool,
     pub refreshes_cache: bool,
     pub restarts_on_cut: bool,
+    /// The job that this request is a round of.
+    #[cfg(feature = "redis")]
+    pub job: Option<String>,
     /// Whether a call is made. The first call and the sender who would withdraw the request race to decide it.
     pub goes_out: Option<std::sync::Arc<std::sync::OnceLock<bool>>>,
     /// The span in which the request was made.

@@ -115,7 +115,7 @@ impl Handler<Submit> for Router {
             let key = submit.idempotency_key.unwrap_or_else(|| rand::random::<u128>().to_string());
             let id = format!("job_{}", CacheKey::of([owner.as_bytes(), key.as_bytes()]).to_hex());
             let life = submit.expires_after.unwrap_or(Duration::MAX).min(jobs.rules.jobs_expire_after);
-            jobs.submit(&id, &owner, life, request.can_act, &Order::write(&request, &options, &owner)).await?;
+            jobs.submit(&id, &owner, life, &Order::write(&request, &options, &owner)).await?;
             Ok(id)
         })
     }

@@ -32,6 +32,9 @@ pub(crate) struct Order {
     skips_cache: bool,
     #[serde(skip)]
     pub body: Bytes,
+    #[cfg(feature = "redis")]
+    #[serde(skip)]
+    pub job: Option<String>,
 }
 
 impl Order {
@@ -66,7 +69,7 @@ impl Order {
             headers: headers.collect(),
             owner: owner.into(),
             skips_cache: options.skips_cache || options.refreshes_cache,
-            body: Bytes::new(),
+            ..Self::default()
         };
         [&*crate::wire::json(&order), b"\n", request.object.bytes()].concat()
     }
@@ -93,7 +96,7 @@ impl Order {
         &self,
         router: &Addr<Router>,
         stop: impl Future,
-        goes_on: impl Fn(&Error, u32) -> bool,
+        goes_on: impl AsyncFn(&Error, u32) -> bool,
     ) -> Result<Reply, Error> {
         let (stop, mut failed_rounds) = (stop.map(drop).shared(), 0);
         loop {
@@ -102,7 +105,7 @@ impl Order {
                 Err(error) => error,
             };
             failed_rounds += u32::from(error.attempts().iter().any(|attempt| attempt.verdict == Verdict::Fault));
-            if !self.may_pass(&error) || !goes_on(&error, failed_rounds) {
+            if !self.may_pass(&error) || !goes_on(&error, failed_rounds).await {
                 return Err(error);
             }
             let pause = error.retry_after().unwrap_or_default().max(Duration::from_secs(1 << failed_rounds.min(6)) / 2);
@@ -117,6 +120,8 @@ impl Order {
     async fn send(&self, router: &Addr<Router>, stop: impl Future) -> Result<Reply, Error> {
         let (mut message, goes_out) = (self.message(), Arc::new(OnceLock::new()));
         message.options.goes_out = Some(goes_out.clone());
+        #[cfg(feature = "redis")]
+        message.options.job.clone_from(&self.job);
         let mut reply = pin!(router.send(message));
         tokio::select! {
             biased;

@@ -36,6 +36,9 @@ pub(super) struct Permit {
     /// Its share of the limits that hold across routers.
     #[cfg(feature = "redis")]
     pub booking: Option<crate::store::redis::Booking>,
+    /// Redis has been told all that it must know before the call.
+    #[cfg(feature = "redis")]
+    pub is_cleared: bool,
     ticket: Ticket,
     reservation: Reservation,
     purpose: Purpose,
@@ -53,6 +56,8 @@ impl Permit {
             left_out: Vec::new(),
             #[cfg(feature = "redis")]
             booking: None,
+            #[cfg(feature = "redis")]
+            is_cleared: false,
             ticket,
             reservation,
             purpose,

@@ -54,8 +54,26 @@ pub(super) fn pass_on_rests(shared: &Shared, table: Arc<Table>) {
     });
 }
 
-/// A permit that is also booked with the other routers, once its time has come.
-pub(super) async fn book(mut permit: Box<Permit>, quota: Arc<Quota>, claim: Claim) -> Result<Box<Permit>, Refusal> {
+/// A permit that is also booked with the other routers, once its time has come. A job that can act is marked last, so
+/// that a crash while it waits does not put it in doubt.
+pub(super) async fn clear(
+    mut permit: Box<Permit>,
+    shared: Arc<Shared>,
+    claim: Claim,
+    acting_job: Option<String>,
+) -> Result<Box<Permit>, Refusal> {
+    permit.is_cleared = true;
+    let Some(redis) = &shared.redis else { return Ok(permit) };
+    if redis.quota.governs(claim.provider, &claim.model) {
+        book(&mut permit, &redis.quota, claim).await?;
+    }
+    match acting_job {
+        Some(id) if !redis.jobs.mark(&id, true).await => Err(Refusal::QueueFull),
+        _ => Ok(permit),
+    }
+}
+
+async fn book(permit: &mut Permit, quota: &Arc<Quota>, claim: Claim) -> Result<(), Refusal> {
     let (asked_at, booking) = (Instant::now(), quota.reserve(claim).await);
     if let Err(Refusal::OverBudget { kind, .. }) = booking {
         permit.provider.tell(Progress::SpentElsewhere(kind));
@@ -66,5 +84,5 @@ pub(super) async fn book(mut permit: Box<Permit>, quota: Arc<Quota>, claim: Clai
     {
         return Err(refusal);
     }
-    Ok(permit)
+    Ok(())
 }

@@ -85,9 +85,10 @@ async fn run(
     running: Option<Running>,
     is_crowded: impl Fn() -> bool,
 ) {
-    let (Some(running), Some(order)) = (running, Order::read(request.into())) else {
+    let (Some(running), Some(mut order)) = (running, Order::read(request.into())) else {
         return drop(jobs.release(&id).await);
     };
+    order.job = Some(id.clone());
     let expires = Instant::now() + Duration::from_millis(millis_left);
     let turn_ends = OnceCell::new();
     let stopping = async {
@@ -96,7 +97,10 @@ async fn run(
             sleep(LOOK_EVERY).await;
         }
     };
-    let goes_on = |_: &Error, _| {
+    let goes_on = async |error: &Error, _| {
+        if !error.attempts().is_empty() {
+            jobs.mark(&id, false).await;
+        }
         turn_ends.get_or_init(|| Instant::now() + TURN);
         true
     };

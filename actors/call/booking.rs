@@ -2,7 +2,11 @@
 
 use super::{Call, flight::Asking};
 use crate::{
-    actors::{now, permit::Permit, sharing},
+    actors::{
+        now,
+        permit::Permit,
+        sharing::{self, Sharing},
+    },
     config::OnLimit,
     store::redis::Claim,
     types::{Priority, Usd},
@@ -10,9 +14,12 @@ use crate::{
 
 impl Call {
     pub(super) fn needs_booking(&self, seat: usize, permit: &Permit) -> bool {
-        let redis = self.home.shared.redis.as_ref();
-        permit.booking.is_none()
-            && redis.is_some_and(|redis| redis.quota.governs(self.target(seat).slot, permit.model()))
+        let is_governed = |redis: &Sharing| redis.quota.governs(self.target(seat).slot, permit.model());
+        !permit.is_cleared && (self.acting_job().is_some() || self.home.shared.redis.as_ref().is_some_and(is_governed))
+    }
+
+    fn acting_job(&self) -> Option<&String> {
+        self.options.job.as_ref().filter(|_| self.request.can_act)
     }
 
     /// Asks the other routers' leave. A request that would wait for this provider anyway says so now, which spares it
@@ -29,7 +36,6 @@ impl Call {
             waits_until: would_wait.then(|| self.plan.patience_ends(self.config(), now())),
             is_background: self.options.priority == Priority::Background,
         };
-        let quota = self.home.shared.redis.as_ref().map(|redis| redis.quota.clone());
-        quota.map(|quota| Asking::redis(seat, sharing::book(permit, quota, claim))).into_iter().collect()
+        vec![Asking::redis(seat, sharing::clear(permit, self.home.shared.clone(), claim, self.acting_job().cloned()))]
     }
 }

@@ -113,7 +113,7 @@ async fn answer(
     let (api, result) = match order {
         Ok(order) => {
             let (was_stopped, began_at) = (is_stopping.clone(), progress.borrow().answered);
-            let goes_on = |error: &Error, failed_rounds| {
+            let goes_on = async |error: &Error, failed_rounds| {
                 progress.borrow_mut().note_wait(error);
                 let others_pass = progress.borrow().answered > began_at;
                 failed_rounds < if others_pass { MOST_FAILED_ROUNDS } else { 4 * MOST_FAILED_ROUNDS }

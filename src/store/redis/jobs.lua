@@ -27,7 +27,7 @@ end
 
 local operations = {}
 
-function operations.submit(id, owner, life, capacity, can_act, request)
+function operations.submit(id, owner, life, capacity, request)
   local key = prefix .. id
   if redis.call("EXISTS", key) == 0 then
     if redis.call("XLEN", STREAM) >= tonumber(capacity) then
@@ -36,7 +36,7 @@ function operations.submit(id, owner, life, capacity, can_act, request)
     redis.pcall("XGROUP", "CREATE", STREAM, GROUP, 0, "MKSTREAM")
     local entry = redis.call("XADD", STREAM, "*", "id", id)
     redis.call("HSET", key, "state", "queued", "owner", owner, "expires", now + life, "entry", entry)
-    redis.call("HSET", key, "can_act", can_act, "request", request)
+    redis.call("HSET", key, "request", request)
     redis.call("PEXPIRE", key, life + keep_for)
     redis.call("PEXPIRE", STREAM, math.max(redis.call("PTTL", STREAM), life + keep_for))
   end
@@ -75,10 +75,10 @@ function operations.take(router, count, lease)
   for _, entry in ipairs(entries) do
     local id = entry[2][2]
     local key = prefix .. id
-    local job = redis.call("HMGET", key, "state", "expires", "can_act", "request", "entry")
+    local job = redis.call("HMGET", key, "state", "expires", "may_have_acted", "request", "entry")
     if job[5] ~= entry[1] then
       forget(entry[1])
-    elseif job[1] == "running" and job[3] == "1" then
+    elseif job[3] == "1" then
       close(key, "outcome_unknown")
     elseif tonumber(job[2]) <= now then
       close(key, "expired")
@@ -104,12 +104,21 @@ function operations.hold(router, ...)
   return lost
 end
 
+-- Set before the call of a job that can act, and cleared when that call is known to have done nothing.
+function operations.mark(router, id, may_have_acted)
+  if redis.call("HGET", prefix .. id, "holder") ~= router then
+    return 0
+  end
+  redis.call("HSET", prefix .. id, "may_have_acted", may_have_acted)
+  return 1
+end
+
 -- Hands back a job that has not acted, to the end of the queue, so that it cannot block others.
 function operations.release(router, id)
   local job = redis.call("HMGET", prefix .. id, "holder", "entry")
   if job[1] == router then
     local entry = redis.call("XADD", STREAM, "*", "id", id)
-    redis.call("HSET", prefix .. id, "state", "queued", "holder", "", "entry", entry)
+    redis.call("HSET", prefix .. id, "state", "queued", "holder", "", "entry", entry, "may_have_acted", 0)
     forget(job[2])
   end
 end

@@ -52,15 +52,8 @@ impl Jobs {
     }
 
     /// Does nothing if there is a job with this id already.
-    pub async fn submit(
-        &self,
-        id: &str,
-        owner: &str,
-        life: Duration,
-        can_act: bool,
-        request: &[u8],
-    ) -> Result<(), Error> {
-        if self.run("submit", (id, owner, millis(life), self.rules.max_jobs, can_act, request)).await? {
+    pub async fn submit(&self, id: &str, owner: &str, life: Duration, request: &[u8]) -> Result<(), Error> {
+        if self.run("submit", (id, owner, millis(life), self.rules.max_jobs, request)).await? {
             return Ok(());
         }
         let full = format!("the queue holds its `max_jobs` of {}", self.rules.max_jobs);
@@ -93,6 +86,11 @@ impl Jobs {
     /// Renews the hold on these jobs, and names those that have been cancelled or taken away.
     pub async fn hold(&self, ids: Vec<String>) -> Result<Vec<String>, Error> {
         self.run("hold", (&self.link.server.router, ids)).await
+    }
+
+    /// Whether Redis now knows it, and the job is still this router's.
+    pub async fn mark(&self, id: &str, may_have_acted: bool) -> bool {
+        self.run("mark", (&self.link.server.router, id, may_have_acted)).await.unwrap_or(false)
     }
 
     pub async fn release(&self, id: &str) -> Result<(), Error> {

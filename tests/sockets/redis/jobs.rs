@@ -193,3 +193,21 @@ async fn jobs_for_a_dead_route_make_way_and_expired_ones_are_not_sent() {
     let late = submit(router, Submit::new(hello()).expires_after(Duration::from_secs(1))).await;
     assert_eq!((ended(router, &late).await.state, pair.primary.requests().len()), (JobState::Expired, 3));
 }
+
+#[actix_rt::test]
+#[ignore = "needs redis-server"]
+async fn a_job_that_can_act_survives_a_crash_while_it_waits() {
+    let (redis, fake) = (Redis::start("").await, FakeProvider::start("a").unwrap());
+    let (folder, router) =
+        cluster_of_gateways(&format!("{}{}reclaim_after = '2s'", provider(&fake, ""), redis.table("unsent"))).await;
+    fake.script([Behaviour::throttle(Duration::from_secs(600))]);
+    let doomed = Served::start(folder.path());
+    let id = submit(&router, Submit::new(hello().field("background", true))).await;
+    let mark = format!("hget {{unsent}}:v1:job:{id} may_have_acted");
+    eventually("it has been turned down", async || fake.requests().len() == 1 && redis.ask(&mark).trim() == "0").await;
+    drop(doomed);
+    // The heir must not inherit the rest.
+    redis.ask("del {unsent}:v1:rests");
+    let _heir = Served::start(folder.path());
+    assert_eq!((ended(&router, &id).await.state, fake.requests().len()), (JobState::Succeeded, 2));
+}
