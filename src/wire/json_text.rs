@@ -14,8 +14,11 @@ pub(crate) fn json(value: &(impl Serialize + ?Sized)) -> Bytes {
 /// Reads JSON that may borrow from `bytes`.
 pub(super) fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<T> {
     // One vectorised check here spares serde_json a slower one for each value.
-    let text = simdutf8::basic::from_utf8(bytes).map_err(|_| serde_json::Error::custom("it is not UTF-8"))?;
-    serde_json::from_str(text)
+    serde_json::from_str(utf8(bytes)?)
+}
+
+pub(super) fn utf8(bytes: &[u8]) -> serde_json::Result<&str> {
+    simdutf8::basic::from_utf8(bytes).map_err(|_| serde_json::Error::custom("it is not UTF-8"))
 }
 
 /// Where `part` lies within `whole`, which it was borrowed from.

@@ -16,6 +16,7 @@ mod outgoing;
 mod redact;
 mod request;
 mod responses;
+mod scan;
 pub(crate) mod sse;
 mod stencil;
 mod stored;

@@ -1,15 +1,17 @@
 //! A JSON object's top-level fields, found once and changed by splicing.
 
-use std::{borrow::Cow, fmt, ops::Range};
+use std::ops::Range;
 
 use bytes::Bytes;
 use serde::{
-    Deserialize, Deserializer,
-    de::{Error, MapAccess, Visitor},
+    Deserialize,
+    de::{Error, IgnoredAny},
 };
-use serde_json::value::RawValue;
 
-use super::json_text::{Text, joined, json, parse, span};
+use super::{
+    json_text::{joined, json, parse, utf8},
+    scan::{self, MOST_CONTAINERS, Stop},
+};
 
 const MOST_FIELDS: usize = 256;
 
@@ -22,6 +24,15 @@ enum Name {
     Unescaped(String),
 }
 
+impl Name {
+    fn read(text: &str, quoted: Range<usize>) -> Option<Self> {
+        match text.get(quoted.clone()).filter(|name| !name.is_empty())? {
+            name if name.contains('\\') => serde_json::from_str(name).ok().map(Self::Unescaped),
+            _ => Some(Self::At(quoted.start + 1..quoted.end - 1)),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Object {
     bytes: Bytes,
@@ -32,15 +43,32 @@ impl Object {
     /// Checks the whole text, without recursion. A repeated field is refused, since readers disagree on which counts.
     pub fn parse(bytes: Bytes) -> serde_json::Result<Self> {
         let bytes = if bytes.starts_with("\u{feff}".as_bytes()) { bytes.slice(3..) } else { bytes };
-        let Found(found) = parse(&bytes)?;
-        let fields = found.into_iter().map(|(name, value)| {
-            let name = match name {
-                Cow::Borrowed(name) => Name::At(span(&bytes, name.as_bytes())),
-                Cow::Owned(name) => Name::Unescaped(name),
-            };
-            (name, span(&bytes, value.get().as_bytes()))
+        let (text, mut fields) = (utf8(&bytes)?, Vec::with_capacity(8));
+        let scanned = scan::members(&bytes, &mut |name, value| {
+            fields.push((Name::read(text, name).ok_or(Stop::Unwanted)?, value));
+            if fields.len() <= MOST_FIELDS { Ok(()) } else { Err(Stop::Unwanted) }
         });
-        Ok(Self { fields: fields.collect(), bytes })
+        let refusal = match scanned {
+            // The parser can say what is wrong, and where.
+            Err(Stop::Malformed) => {
+                return Err(parse::<IgnoredAny>(&bytes).err().unwrap_or(Error::custom("it is malformed")));
+            }
+            Err(Stop::TooManyContainers) => format!("it has more than {MOST_CONTAINERS} objects and arrays"),
+            _ if !text.trim_ascii_start().starts_with('{') => "it does not begin with `{`".into(),
+            _ if fields.len() > MOST_FIELDS => format!("it has more than {MOST_FIELDS} top-level fields"),
+            Err(Stop::Unwanted) => "a field's name is not Unicode".into(),
+            Ok(()) => return Self { bytes, fields }.without_repeats(),
+        };
+        Err(Error::custom(refusal))
+    }
+
+    fn without_repeats(self) -> serde_json::Result<Self> {
+        let names = || self.fields().map(|(name, _)| name);
+        let repeated = names().enumerate().find(|(index, name)| names().take(*index).any(|earlier| earlier == *name));
+        match repeated.map(|(_, name)| String::from_utf8_lossy(name)) {
+            Some(name) => Err(Error::custom(format_args!("the field {name:?} appears twice"))),
+            None => Ok(self),
+        }
     }
 
     pub fn bytes(&self) -> &Bytes {
@@ -92,13 +120,18 @@ impl Object {
 
     /// The items of a field that is an array.
     pub fn items(&self, name: &str) -> impl Iterator<Item = Bytes> {
-        let items = self.get::<Vec<&RawValue>>(name).unwrap_or_default();
-        items.into_iter().map(|item| self.bytes.slice_ref(item.get().as_bytes()))
+        let (array, mut items) =
+            (self.raw(name).filter(|value| value.starts_with(b"[")).unwrap_or_default(), Vec::new());
+        let _ = scan::members(array, &mut |_, item| {
+            items.push(item);
+            Ok(())
+        });
+        items.into_iter().map(|item| self.bytes.slice_ref(&array[item]))
     }
 
     /// Those of them that are objects.
     pub fn children(&self, name: &str) -> impl Iterator<Item = Self> {
-        self.items(name).filter_map(|item| Self::parse(item).ok())
+        self.items(name).filter(|item| item.starts_with(b"{")).filter_map(|item| Self::parse(item).ok())
     }
 
     /// The array `name`, which may be absent, with `items` after its own.
@@ -149,35 +182,6 @@ impl Object {
     }
 }
 
-struct Found<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
-
-impl<'de> Deserialize<'de> for Found<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Found(Vec::with_capacity(8)))
-    }
-}
-
-impl<'de> Visitor<'de> for Found<'de> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a JSON object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((Text(name), value)) = map.next_entry()? {
-            if self.0.iter().any(|(seen, _)| *seen == name) {
-                return Err(A::Error::custom(format_args!("the field {name:?} appears twice")));
-            }
-            if self.0.len() == MOST_FIELDS {
-                return Err(A::Error::custom(format_args!("it has more than {MOST_FIELDS} top-level fields")));
-            }
-            self.0.push((name, value));
-        }
-        Ok(self)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -201,6 +205,24 @@ mod tests {
     fn a_repeated_field_is_refused_however_it_is_spelt() {
         let error = Object::parse(r#"{"model":"a","mod\u0065l":"b"}"#.into()).unwrap_err();
         assert!(error.to_string().contains(r#""model" appears twice"#), "{error}");
+    }
+
+    #[test]
+    fn each_refusal_names_its_cause() {
+        let fields = |count| format!("{{{}}}", Vec::from_iter((0..count).map(|n| format!(r#""{n}":0"#))).join(","));
+        assert!(Object::parse(fields(MOST_FIELDS).into()).is_ok());
+        for (text, cause) in [
+            (fields(MOST_FIELDS + 1).into_bytes(), "256 top-level fields"),
+            ([br#"{"a":"#, &[b'['; MOST_CONTAINERS][..]].concat(), "250000 objects and arrays"),
+            (b"{\n\"a\": 1,}".into(), "line 2 column 8"),
+            (b"[1]".into(), "begin with `{`"),
+            (b"[]".into(), "begin with `{`"),
+            (b"{\"a\":\"\xff\"}".into(), "UTF-8"),
+            (br#"{"\ud800":1}"#.into(), "not Unicode"),
+        ] {
+            let error = Object::parse(text.into()).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
     }
 
     proptest! {

@@ -5,49 +5,43 @@
 
 use std::ops::Range;
 
-use super::json_text::span;
+use super::{json_text::span, scan::leaf_length};
+
+/// A larger event is not worth keeping a copy of.
+const LARGEST_MODEL: usize = 4 << 10;
 
 /// An event that was parsed and found to be plain content, with holes where the next one may differ.
 #[derive(Debug, Default)]
 pub(super) struct Stencil {
     model: Vec<u8>,
     holes: Vec<Range<usize>>,
+    content_at: usize,
 }
 
 impl Stencil {
-    /// `holes` are JSON strings or whole numbers borrowed from `data`.
-    pub fn cut<'a>(&mut self, data: &'a [u8], holes: impl Iterator<Item = &'a str>) {
-        data.clone_into(&mut self.model);
+    /// `holes` are JSON strings or numbers borrowed from `event`. The first is a string, and its content.
+    pub fn cut<'a>(&mut self, event: &'a [u8], holes: impl Iterator<Item = &'a str>) {
         self.holes.clear();
-        self.holes.extend(holes.map(|hole| span(data, hole.as_bytes())));
-        self.holes.sort_by_key(|hole| hole.start);
-    }
-
-    /// If `data` fits, the length of what fills the first string hole.
-    pub fn fit(&self, mut data: &[u8]) -> Option<usize> {
-        let (mut matched, mut text_length) = (0, None);
-        for hole in &self.holes {
-            data = data.strip_prefix(&self.model[matched..hole.start])?;
-            let is_string = self.model[hole.start] == b'"';
-            let length =
-                if is_string { string_length(data)? } else { data.iter().position(|byte| !byte.is_ascii_digit())? };
-            text_length = text_length.or(is_string.then(|| length - 2));
-            (data, matched) = (&data[length..], hole.end);
+        if event.len() <= LARGEST_MODEL {
+            event.clone_into(&mut self.model);
+            self.holes.extend(holes.map(|hole| span(event, hole.as_bytes())));
+            self.content_at = self.holes.first().map_or(0, |content| content.start);
+            self.holes.sort_by_key(|hole| hole.start);
         }
-        text_length.filter(|_| *data == self.model[matched..])
     }
-}
 
-/// The length of the JSON string that `data` begins with, quotes included.
-fn string_length(data: &[u8]) -> Option<usize> {
-    let mut at = data.starts_with(b"\"").then_some(1)?;
-    loop {
-        at += match data.get(at)? {
-            b'"' => return Some(at + 1),
-            b'\\' => 2,
-            0..0x20 => return None,
-            _ => 1,
-        };
+    /// If `run` begins with an event that fits: the length of that event, and of its content.
+    pub fn fit(&self, run: &[u8]) -> Option<(usize, usize)> {
+        let (mut rest, mut matched, mut content) = (run, 0, None);
+        for hole in &self.holes {
+            rest = rest.strip_prefix(&self.model[matched..hole.start])?;
+            let is_same_kind = rest.starts_with(b"\"") == (self.model[hole.start] == b'"');
+            let length = leaf_length(rest).filter(|_| is_same_kind)?;
+            content = content.or((hole.start == self.content_at).then(|| length - 2));
+            (rest, matched) = (&rest[length..], hole.end);
+        }
+        let content = content?;
+        Some((run.len() - rest.strip_prefix(&self.model[matched..])?.len(), content))
     }
 }
 
@@ -57,16 +51,17 @@ mod tests {
 
     #[test]
     fn only_the_holes_may_differ() {
-        let (data, mut stencil) = (r#"{"n":9,"text":"a","end":null}"#, Stencil::default());
+        let (event, mut stencil) = (r#"{"n":9,"pad":"","text":"a","end":null}"#, Stencil::default());
         assert_eq!(stencil.fit(b""), None);
-        stencil.cut(data.as_bytes(), [&data[14..17], &data[5..6]].into_iter());
-        assert_eq!(stencil.fit(br#"{"n":10,"text":"b\"\\","end":null}"#), Some(5));
+        stencil.cut(event.as_bytes(), [&event[23..26], &event[5..6], &event[13..15]].into_iter());
+        assert_eq!(stencil.fit(br#"{"n":10,"pad":"x","text":"b\"\\","end":null}next"#), Some((44, 5)));
         for other in [
-            r#"{"n":9,"text":"a","end":"stop"}"#,
-            r#"{"n":9,"text":"a","error":"x","end":null}"#,
-            r#"{"n":9,"text":"a\","end":null}"#,
-            r#"{"n":9,"text":null,"end":null}"#,
-            r#"{"n":9,"text":"a","end":null}x"#,
+            r#"{"n":9,"pad":"","text":"a","end":"stop"}"#,
+            r#"{"n":9,"pad":"","text":"a","error":"x","end":null}"#,
+            r#"{"n":9,"pad":"","text":"a\","end":null}"#,
+            r#"{"n":9,"pad":"","text":"\x","end":null}"#,
+            r#"{"n":9,"pad":"","text":1,"end":null}"#,
+            r#"{"n":,"pad":"","text":"a","end":null}"#,
         ] {
             assert_eq!(stencil.fit(other.as_bytes()), None, "{other}");
         }

@@ -1,12 +1,12 @@
 //! Follows a provider's stream: has content begun, has it finished, has it failed?
 
-use std::time::SystemTime;
+use std::{borrow::Cow, ops::Range, time::SystemTime};
 
 use bytes::Bytes;
 
 use super::{
     Billing, Head, Redactor, codec,
-    json_text::span,
+    json_text::utf8,
     judge::judge_embedded,
     sse::{self, Framer},
     stencil::Stencil,
@@ -56,6 +56,11 @@ impl StreamReader {
         self.framer.unfinished() > 0
     }
 
+    /// The bytes that cannot go to the caller yet.
+    pub fn held_back(&self) -> usize {
+        self.framer.unfinished() + self.preamble
+    }
+
     /// Grows with every piece of content, and with nothing else.
     pub fn progress(&self) -> u64 {
         self.content.0
@@ -74,26 +79,31 @@ impl StreamReader {
         now: impl Fn() -> SystemTime,
     ) -> Result<(), Failure> {
         let run = redactor.answer(self.framer.push(chunk));
-        let (mut passing, mut result) = (0..0, Ok(()));
-        for event in sse::events(&run) {
-            let at = span(&run, event.raw);
+        let (is_text, mut passing, mut result) = (utf8(&run).is_ok(), 0..0, Ok(()));
+        let mut has_passed_any = false;
+        let mut pass = |events: Range<usize>| {
+            has_passed_any |= !events.is_empty();
+            out.extend((!events.is_empty()).then(|| run.slice(events)));
+        };
+        while result.is_ok() && !self.has_end_marker {
+            let rest = &run[passing.end..];
+            if let Some((length, content)) = self.stencil.fit(rest).filter(|_| is_text) {
+                self.note_content(content);
+                passing.end += length;
+                continue;
+            }
+            let Some(event) = sse::events(rest).next() else { break };
+            let end = passing.end + event.raw.len();
             match self.judge(&event, redactor, &now) {
-                Ok(true) => passing.end = at.end,
-                Ok(false) => {
-                    out.extend((!passing.is_empty()).then(|| run.slice(passing.clone())));
-                    passing = at.end..at.end;
-                }
+                Ok(true) => passing.end = end,
+                Ok(false) => pass(std::mem::replace(&mut passing, end..end)),
                 Err(failure) => result = Err(failure),
             }
-            if result.is_err() || self.has_end_marker {
-                break;
-            }
         }
-        if !self.has_begun() {
-            self.preamble += passing.len();
-        }
-        out.extend((!passing.is_empty()).then(|| run.slice(passing)));
-        if self.framer.unfinished().max(self.preamble) > LARGEST_EVENT {
+        pass(passing);
+        // Any part of a run keeps all of it in memory.
+        self.preamble = if self.has_begun() { 0 } else { self.preamble + usize::from(has_passed_any) * run.len() };
+        if self.held_back() > LARGEST_EVENT {
             return Err(Failure::fault(format!("an event or the stream's opening passed {} MiB", LARGEST_EVENT >> 20)));
         }
         result
@@ -107,10 +117,6 @@ impl StreamReader {
         now: impl Fn() -> SystemTime,
     ) -> Result<bool, Failure> {
         let data = &*event.data;
-        if let (Some(length), false) = (self.stencil.fit(data), event.name == b"error") {
-            self.note_content(length);
-            return Ok(true);
-        }
         if event.is_keep_alive() {
             return Ok(self.has_begun());
         }
@@ -127,8 +133,8 @@ impl StreamReader {
         self.has_end_marker = glance.is_end;
         self.billing = glance.billing.map(|billing| billing.after(self.billing)).or(self.billing);
         self.stored_id = glance.stored_id.or(self.stored_id.take());
-        if glance.holes[0].is_some() {
-            self.stencil.cut(data, glance.holes.iter().flatten().map(|hole| hole.get()));
+        if glance.holes[0].is_some() && matches!(event.data, Cow::Borrowed(_)) {
+            self.stencil.cut(event.raw, glance.holes.iter().flatten().map(|hole| hole.get()));
         }
         Ok(!(glance.is_only_usage && self.hides_usage))
     }

@@ -150,8 +150,8 @@ async fn bad_requests_are_named_and_go_nowhere() {
     let router = pair.router();
     let deep = format!(r#"{{"model":"chat","messages":{}"#, "[".repeat(1_000_000));
     for (request, kind, cause) in [
-        (Complete::from_json("[]"), ErrorKind::InvalidRequest, "expected a JSON object"),
-        (Complete::from_json(deep), ErrorKind::InvalidRequest, "EOF"),
+        (Complete::from_json("[]"), ErrorKind::InvalidRequest, "begin with `{`"),
+        (Complete::from_json(deep), ErrorKind::InvalidRequest, "250000 objects and arrays"),
         (Complete::from_json(&b"{\"model\":\"\xff\"}"[..]), ErrorKind::InvalidRequest, "UTF-8"),
         (Complete::from_json(r#"{"model":7}"#), ErrorKind::InvalidRequest, "`model`"),
         (hello().field("stream", "yes"), ErrorKind::InvalidRequest, "`stream`"),
