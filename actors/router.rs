@@ -261,7 +261,8 @@ impl Handler<GetStatus> for Router {
                 .flatten()
                 .collect();
             let (routes, ledger_error, redis) = (table.names(), shared.ledger.error(), shared.redis_status());
-            let mut status = Status { providers, routes, ledger_error, redis, ..Status::default() };
+            let mut status =
+                Status { providers, routes, running: shared.running(), ledger_error, redis, ..Status::default() };
             shared.telemetry.fill_in(&mut status);
             status
         })

@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc, LazyLock, Mutex,
-    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
+    atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
 };
 
 use actix::Addr;
@@ -37,7 +37,7 @@ pub(crate) struct Shared {
     routers: Mutex<Vec<Addr<Router>>>,
     rng: Mutex<SmallRng>,
     serial: AtomicU64,
-    running: AtomicUsize,
+    running: AtomicU64,
     is_stopping: AtomicBool,
 }
 
@@ -63,7 +63,7 @@ impl Shared {
             routers: Mutex::default(),
             rng: rng.into(),
             serial: AtomicU64::new(0),
-            running: AtomicUsize::new(0),
+            running: AtomicU64::new(0),
             is_stopping: AtomicBool::new(false),
         })
     }
@@ -111,8 +111,8 @@ impl Shared {
         !self.is_stopping.swap(true, SeqCst)
     }
 
-    pub(super) fn is_idle(&self) -> bool {
-        self.running.load(SeqCst) == 0
+    pub(super) fn running(&self) -> u64 {
+        self.running.load(SeqCst)
     }
 }
 

@@ -221,7 +221,7 @@ impl Handler<Shutdown> for Supervisor {
                 return;
             }
             let idle = || async {
-                while !shared.is_idle() {
+                while shared.running() > 0 {
                     sleep(DRAIN_CHECK).await;
                 }
             };

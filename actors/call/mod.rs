@@ -52,6 +52,11 @@ impl Home {
         let clients = table.providers.iter().map(|provider| Rc::new(Client::new(provider.remote.clone()))).collect();
         Rc::new(Self { router, settings: table.settings.clone(), clients, has_stopped, shared })
     }
+
+    /// Frees descriptors for the provider that needs them.
+    fn close_idle_except(&self, slot: usize) {
+        self.clients.iter().enumerate().filter(|(other, _)| *other != slot).for_each(|(_, client)| client.close_idle());
+    }
 }
 
 pub(super) struct Call {

@@ -303,6 +303,9 @@ impl Call {
         if failure.scope == Scope::UnknownModel && self.target(flight.seat).model.is_some() {
             failure.scope = Scope::Model;
         }
+        if failure.is_shortage() {
+            self.home.close_idle_except(self.target(flight.seat).slot);
+        }
         self.book_failure(&mut flight, &failure);
         if self.request.can_act && matches!(failure.delivery, Delivery::Sent | Delivery::TimedOut) {
             let headline = "the request can act and failed after it was sent, so it was not sent again";

@@ -13,8 +13,8 @@ use crate::store::Buffers;
 /// A body has this long, and a second more for each `SLOWEST_RATE` bytes that have come.
 const GRACE: Duration = Duration::from_secs(30);
 const SLOWEST_RATE: usize = 16 << 10;
-/// A stated length is only believed this far before the bytes have come.
-const TRUSTED_LENGTH: usize = 256 << 10;
+/// A stated length is only believed up to this many times the bytes that have come.
+const TRUST: usize = 32;
 
 pub(super) async fn read(
     request: &HttpRequest,
@@ -48,8 +48,8 @@ pub(super) async fn read(
         if !held.grow(chunk.len()) {
             return Err(Buffers::full().into());
         }
-        if body.is_empty() {
-            body.reserve_exact(stated.unwrap_or(0).min(TRUSTED_LENGTH));
+        if let Some(stated) = stated.filter(|_| body.len() + chunk.len() > body.capacity()) {
+            body.reserve_exact(stated.min((body.len() + chunk.len()) * TRUST).saturating_sub(body.len()));
         }
         body.extend_from_slice(&chunk);
     }

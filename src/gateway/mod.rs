@@ -3,6 +3,7 @@
 mod admin;
 mod body;
 mod completions;
+mod connections;
 mod door;
 #[cfg(feature = "redis")]
 mod jobs;
@@ -20,7 +21,7 @@ use std::{
 use actix_web::{App, HttpServer, dev::Server, web};
 use tokio::sync::Notify;
 
-use self::{door::Door, routes::Worker};
+use self::{connections::Connections, door::Door, routes::Worker};
 use crate::{Config, ConfigError, Understudy, actors::Prepared, store::lock};
 
 /// Longer than the pools of SDKs and load balancers keep a connection, so that we are not the ones to close it.
@@ -76,10 +77,11 @@ impl Gateway {
     pub(crate) async fn start_on(config: Config, stage: Option<Stage>) -> Result<Self, GatewayError> {
         let (door, settings) = (Arc::new(Door::new(&config)?), config.server.clone());
         let workers = settings.workers.or(std::thread::available_parallelism().ok().map(Into::into)).unwrap_or(1);
+        let connections = Arc::new(Connections::new(config.timeouts.idle));
         let prepared = Mutex::new(Some(Prepared::new(config, rand::make_rng())?));
         let launcher = Arc::new(Launcher { prepared, system: OnceLock::new(), has_launched: Notify::new() });
 
-        let for_workers = launcher.clone();
+        let (for_workers, seen_by_workers) = (launcher.clone(), connections.clone());
         let app = move || {
             let launched_here = for_workers.launch().map(Understudy::router);
             let system = for_workers.system.wait().clone();
@@ -88,6 +90,7 @@ impl Gateway {
                 router,
                 system,
                 door: door.clone(),
+                connections: seen_by_workers.clone(),
                 max_body: settings.max_body,
                 stage: stage.clone(),
             });
@@ -96,6 +99,8 @@ impl Gateway {
         };
         let server = HttpServer::new(app)
             .workers(workers)
+            .max_connections((connections.most() / workers).max(1))
+            .on_connect(move |connection, kept| connections.admit(connection, kept))
             .backlog(4096)
             .keep_alive(KEEP_ALIVE)
             .tcp_nodelay(true)

@@ -5,13 +5,14 @@ use std::{rc::Rc, sync::Arc};
 use actix::Addr;
 use actix_web::{
     HttpRequest, HttpResponse,
-    http::{StatusCode, header::HeaderName},
+    http::{ConnectionType, StatusCode, header::HeaderName},
     web::Payload,
 };
 use serde_json::{Value, json};
 
 use super::{
     Stage, admin, body, completions,
+    connections::Connections,
     door::Door,
     page::page,
     respond::{JSON, Problem},
@@ -28,6 +29,7 @@ pub(super) struct Worker {
     pub router: Addr<Router>,
     pub system: Understudy,
     pub door: Arc<Door>,
+    pub connections: Arc<Connections>,
     pub max_body: usize,
     pub stage: Option<Stage>,
 }
@@ -38,6 +40,9 @@ pub(super) async fn dispatch(worker: Rc<Worker>, request: HttpRequest, payload: 
     });
     if let Some(id) = request.headers().get(REQUEST_ID) {
         response.headers_mut().insert(REQUEST_ID, id.clone());
+    }
+    if worker.connections.are_crowded() {
+        response.head_mut().set_connection_type(ConnectionType::Close);
     }
     response
 }

@@ -183,6 +183,10 @@ impl Plan {
     }
 
     pub fn failed(&mut self, index: usize, failure: &Failure, config: &Config, now: Instant) {
+        // Our own shortage is waited out as a limit is, and uses up no attempt.
+        if failure.is_shortage() && now < self.patience_ends(config, now) {
+            self.cancelled(index);
+        }
         let seat = &mut self.seats[index];
         let is_mismatch = matches!(failure.verdict, Verdict::CannotServe | Verdict::CallersFault)
             || failure.scope == Scope::UnknownModel;
@@ -195,7 +199,7 @@ impl Plan {
             _ => false,
         };
         seat.state = if is_mismatch || is_hopeless { State::Barred } else { State::Failed };
-        seat.has_failed |= matches!(failure.verdict, Verdict::Fault | Verdict::Unusable);
+        seat.has_failed |= matches!(failure.verdict, Verdict::Fault | Verdict::Unusable) && !failure.is_shortage();
         let hint = failure.hint.map(|hint| now + hint);
         seat.obstacle = Some(if is_mismatch { Obstacle::Mismatch } else { Obstacle::Failure(failure.verdict, hint) });
         let is_worth_waiting = failure.verdict == Verdict::Throttled && seat.on_limit == OnLimit::Wait;
@@ -259,7 +263,9 @@ impl Plan {
         if failed.peek().is_none() {
             return;
         }
-        let resume = at.now + backoff(&at.config.retry, self.pauses, at.rng);
+        // While no call has gone out, nobody but ourselves is spared by a longer pause.
+        let pauses = if self.calls == 0 { self.pauses.min(2) } else { self.pauses };
+        let resume = at.now + backoff(&at.config.retry, pauses, at.rng);
         self.pauses += 1;
         for (_, seat) in failed {
             let is_too_late = seat.hint().is_some_and(|hint| hint > until) || deadline.is_some_and(|end| resume >= end);

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use crate::types::{Error, ErrorKind};
+use crate::types::{Error, ErrorKind, Failure, Scope};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Buffers(Arc<(AtomicUsize, usize)>);
@@ -18,6 +18,10 @@ impl Buffers {
     /// A share of no bytes yet.
     pub fn share(&self) -> Held {
         Held { buffers: self.clone(), bytes: 0 }
+    }
+
+    pub fn no_room_for_reply() -> Failure {
+        Failure::fault("the reply does not fit within `max_buffered`").within(Scope::Ours)
     }
 
     pub fn full() -> Error {
@@ -34,6 +38,11 @@ pub(crate) struct Held {
 }
 
 impl Held {
+    /// Another share of the same bound, of no bytes yet.
+    pub fn another(&self) -> Self {
+        self.buffers.share()
+    }
+
     /// Whether there was room for `more`.
     #[must_use]
     pub fn grow(&mut self, more: usize) -> bool {
@@ -43,10 +52,17 @@ impl Held {
         fits
     }
 
-    pub fn release(&mut self) {
-        if self.bytes > 0 {
-            self.buffers.0.0.fetch_sub(std::mem::take(&mut self.bytes), Relaxed);
+    /// Makes the share `bytes` large, if there is room.
+    #[must_use]
+    pub fn resize(&mut self, bytes: usize) -> bool {
+        if bytes < self.bytes {
+            self.buffers.0.0.fetch_sub(std::mem::replace(&mut self.bytes, bytes) - bytes, Relaxed);
         }
+        bytes == self.bytes || self.grow(bytes - self.bytes)
+    }
+
+    pub fn release(&mut self) {
+        let _ = self.resize(0);
     }
 }
 

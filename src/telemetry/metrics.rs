@@ -116,6 +116,7 @@ pub(super) fn text(status: &Status, record: &Record) -> String {
         "1 for its breaker's state.",
         split("state", &|one| states.map(|(word, it)| (word, (one.breaker == it).into())).into()),
     );
+    page.family("running", "gauge", "Requests that have begun and not ended.", [(String::new(), status.running)]);
     page.family("in_flight", "gauge", "Calls that are running.", each(&|one| Some(one.in_flight as f64)));
     page.family("queued", "gauge", "Requests that wait.", each(&|one| Some(one.queued as f64)));
 

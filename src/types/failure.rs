@@ -73,6 +73,11 @@ impl Failure {
         Self { scope, ..self }
     }
 
+    /// No call was made, for want of something on our own machine.
+    pub fn is_shortage(&self) -> bool {
+        self.scope == Scope::Ours && self.delivery == Delivery::Unsent
+    }
+
     /// Our words and the provider's.
     pub fn message(&self) -> String {
         match &self.said {

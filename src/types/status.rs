@@ -60,6 +60,8 @@ pub struct Status {
     pub providers: Vec<ProviderStatus>,
     /// The model names that requests can use. A provider without `models` takes others too.
     pub routes: Vec<Arc<str>>,
+    /// Requests that have begun and not ended, whether they wait, call or stream.
+    pub running: u64,
     /// How requests have ended since the start.
     pub requests: Requests,
     /// The last five minutes, in slices of five seconds. Slices in which nothing happened may be missing.

@@ -88,7 +88,7 @@ impl Exchange {
             || translate::Translator::new(theirs, ours, unix_time().as_secs(), self.request.asks_for_usage());
         let translator = (theirs != ours).then(translator).transpose().map_err(unreadable)?;
         let reader = StreamReader::new(theirs, self.request.choices, outgoing.hides_usage);
-        Flow::new(response.redactor, response.body, reader, translator, rest).until_content().await
+        Flow::new(response.redactor, response.body, reader, translator, rest, self.held.another()).until_content().await
     }
 }
 

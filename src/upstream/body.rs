@@ -17,8 +17,8 @@ use flate2::write::GzDecoder;
 use futures_util::{Stream, StreamExt, stream::LocalBoxStream};
 
 use crate::{
-    store::Held,
-    types::{Failure, Scope},
+    store::{Buffers, Held},
+    types::Failure,
 };
 
 /// awc copies each slice into a buffer that lives as long as the response.
@@ -108,7 +108,7 @@ impl Body {
                 return Err(Failure::fault(format!("the reply passed {} MiB", limit >> 20)));
             }
             if !held.grow(chunk.len()) {
-                return Err(Failure::fault("the reply does not fit within `max_buffered`").within(Scope::Ours));
+                return Err(Buffers::no_room_for_reply());
             }
             whole.extend_from_slice(&chunk);
         }

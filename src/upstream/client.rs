@@ -2,7 +2,6 @@
 
 use std::{
     cell::{Cell, RefCell},
-    io,
     rc::Rc,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -22,6 +21,7 @@ use tokio::time::timeout;
 use super::{
     Remote,
     body::{Body, Upload},
+    dial::is_our_shortage,
     socket::Stale,
 };
 use crate::{
@@ -96,8 +96,12 @@ impl Client {
     /// Closes the idle connections if nothing was sent since the last sweep. awc never does.
     pub fn sweep(&self) {
         if !self.was_used.take() {
-            self.pool.take();
+            self.close_idle();
         }
+    }
+
+    pub fn close_idle(&self) {
+        self.pool.take();
     }
 
     /// A call that runs no model, such as a ping or a look-up. It is free, quick and safe to repeat.
@@ -141,7 +145,7 @@ impl Client {
                     return Ok(Response { body: Body::new(head.take_payload(), head.headers()), head, redactor });
                 }
                 // Its neighbours in the pool are as old, so the second try gets a new connection.
-                Err(error) if is_stale(&error) && std::mem::take(&mut may_resend) => drop(self.pool.take()),
+                Err(error) if is_stale(&error) && std::mem::take(&mut may_resend) => self.close_idle(),
                 Err(error) => return Err(failure(&error)),
             }
         }
@@ -244,11 +248,4 @@ fn failure(error: &SendRequestError) -> Failure {
         }
         _ => Failure::fault("the reply was not valid HTTP"),
     }
-}
-
-/// We are out of descriptors or memory, which is no fault of the provider's.
-fn is_our_shortage(error: &io::Error) -> bool {
-    const ENFILE: i32 = 23;
-    const EMFILE: i32 = 24;
-    error.kind() == io::ErrorKind::OutOfMemory || (cfg!(unix) && matches!(error.raw_os_error(), Some(ENFILE | EMFILE)))
 }

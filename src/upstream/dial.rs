@@ -14,7 +14,7 @@ use secrecy::ExposeSecret;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpStream, lookup_host},
+    net::{TcpSocket, TcpStream, lookup_host},
     sync::Mutex,
     time::{Instant, sleep},
 };
@@ -109,7 +109,9 @@ impl Remote {
         }
         // Old addresses are a better bet than none when only the resolver is down.
         let found = lookup_host((host, port)).await.map(Vec::from_iter);
-        let addresses = found.or_else(|error| known.take().map(|(_, old)| old).ok_or(error))?;
+        let addresses = found.or_else(|error| known.take().map(|(_, old)| old).ok_or(error));
+        // A resolver that cannot open its own files only says that it knows no such name.
+        let addresses = addresses.map_err(|error| TcpSocket::new_v4().err().unwrap_or(error))?;
         *known = Some((Instant::now(), addresses.clone()));
         Ok(addresses)
     }
@@ -141,18 +143,36 @@ async fn tunnel(tcp: &mut TcpStream, proxy: &Proxy, url: &BaseUrl) -> io::Result
 
 async fn first_to_connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     let (mut untried, mut connecting) = (addresses.into_iter(), FuturesUnordered::new());
-    let mut failure = io::Error::other("the name has no address");
+    let mut failures = Vec::new();
     loop {
         connecting.extend(untried.next().map(TcpStream::connect));
         tokio::select! {
             connected = connecting.next() => match connected {
                 Some(Ok(tcp)) => return Ok(tcp),
-                Some(Err(error)) => failure = error,
-                None => return Err(failure),
+                Some(Err(error)) => failures.push(error),
+                None => return Err(most_telling(failures)),
             },
             () = sleep(HEAD_START), if untried.len() > 0 => {}
         }
     }
+}
+
+/// An address of a family that this machine cannot use says least about the provider.
+fn most_telling(failures: Vec<io::Error>) -> io::Error {
+    let weight = |error: &io::Error| match error.kind() {
+        io::ErrorKind::NetworkUnreachable => 0,
+        io::ErrorKind::AddrNotAvailable => 1,
+        _ => 2 + u8::from(is_our_shortage(error)),
+    };
+    failures.into_iter().max_by_key(weight).unwrap_or_else(|| io::Error::other("the name has no address"))
+}
+
+/// We are out of descriptors, ports or memory, which is no fault of the provider's.
+pub(super) fn is_our_shortage(error: &io::Error) -> bool {
+    const ENFILE: i32 = 23;
+    const EMFILE: i32 = 24;
+    matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::AddrNotAvailable)
+        || (cfg!(unix) && matches!(error.raw_os_error(), Some(ENFILE | EMFILE)))
 }
 
 /// Connections without sockets, so that whole systems can be tested on a paused clock.

@@ -10,6 +10,7 @@ use bytes::Bytes;
 
 use super::{Answered, body::Body};
 use crate::{
+    store::{Buffers, Held},
     types::Failure,
     wire::{Redactor, StreamReader, translate::Translator},
 };
@@ -17,11 +18,15 @@ use crate::{
 /// A connection is only reused once its body has been read to the end.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// What a stream holds back counts toward `max_buffered` in steps, so that an ordinary one never touches the counter.
+const COUNTED_IN: usize = 32 << 10;
+
 pub(crate) struct Flow {
     redactor: Rc<Redactor>,
     /// Set if the caller speaks another API.
     translator: Option<Box<Translator>>,
     body: Body,
+    held: Held,
     has_ended: bool,
     pub reader: StreamReader,
     /// Events that have been judged and not yet passed on.
@@ -37,11 +42,13 @@ impl Flow {
         reader: StreamReader,
         translator: Option<Translator>,
         rest: Option<Duration>,
+        held: Held,
     ) -> Box<Self> {
         Box::new(Self {
             redactor,
             translator: translator.map(Box::new),
             body,
+            held,
             has_ended: false,
             reader,
             ready: VecDeque::new(),
@@ -87,6 +94,9 @@ impl Flow {
                     translator.translate(&run).map_err(|_| Failure::fault("the stream held an unreadable event"))?;
                 self.ready.push_back(translated);
             }
+        }
+        if !self.held.resize(self.reader.held_back() / COUNTED_IN * COUNTED_IN) {
+            return Err(Buffers::no_room_for_reply());
         }
         if result.is_ok() && self.reader.is_over() {
             self.end();

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use understudy::testing::Behaviour;
 
 use super::{
-    command::{folder_for, outcome, understudy},
+    command::{folder_for, outcome},
     *,
 };
 

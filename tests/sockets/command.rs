@@ -1,12 +1,6 @@
 //! The `understudy` command, as a process.
 
-use std::{
-    fs,
-    io::{BufRead, BufReader},
-    net::SocketAddr,
-    path::Path,
-    process::{Child, Command, Output, Stdio},
-};
+use std::{fs, path::Path, process::Output};
 
 use understudy::testing::Behaviour;
 
@@ -15,44 +9,10 @@ use super::{
     *,
 };
 
-pub fn understudy(folder: &Path, arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_understudy"));
-    command.args(arguments).current_dir(folder).env_remove("RUST_LOG");
-    for name in ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"] {
-        command.env_remove(name).env_remove(name.to_lowercase());
-    }
-    command
-}
-
 /// The exit status, and stdout and stderr together.
 pub fn outcome(folder: &Path, arguments: &[&str]) -> (i32, String) {
     let Output { status, stdout, stderr } = understudy(folder, arguments).output().unwrap();
     (status.code().unwrap(), String::from_utf8([stdout, stderr].concat()).unwrap())
-}
-
-/// A gateway process, which is killed when this is dropped.
-pub struct Served(pub Child, pub SocketAddr);
-
-impl Served {
-    pub fn start(folder: &Path) -> Self {
-        let mut child = understudy(folder, &["serve"]).stderr(Stdio::piped()).spawn().unwrap();
-        let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
-        let address = log.find_map(|line| line.split_once("listening on http://")?.1.parse().ok());
-        std::thread::spawn(move || log.count());
-        Self(child, address.expect("the gateway listens"))
-    }
-}
-
-#[cfg(unix)]
-pub fn signal(process: &Child, signal: &str) {
-    assert!(Command::new("sh").args(["-c", &format!("kill -{signal} {}", process.id())]).status().unwrap().success());
-}
-
-impl Drop for Served {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
 }
 
 pub fn folder_for(fake: &FakeProvider, rest: &str) -> tempfile::TempDir {

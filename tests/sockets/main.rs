@@ -9,6 +9,8 @@ mod operating;
 #[cfg(unix)]
 mod redis;
 mod settings;
+#[path = "../support/mod.rs"]
+mod support;
 mod tls;
 mod traps;
 mod vendors;
@@ -18,6 +20,8 @@ use std::time::Duration;
 use understudy::{
     Addr, Attempt, Complete, Config, Error, Reply, Router, StreamEvent, Understudy, testing::FakeProvider,
 };
+
+use self::support::*;
 
 const KEY: &str = "sk-primary-0123456789abcdef";
 
@@ -71,15 +75,4 @@ async fn stream(router: &Addr<Router>, request: Complete) -> (String, Result<Rep
 /// Attempts in short, such as `primary:fault backup:success`.
 fn story(attempts: &[Attempt]) -> String {
     attempts.iter().map(|attempt| format!("{}:{}", attempt.provider, attempt.verdict)).collect::<Vec<_>>().join(" ")
-}
-
-/// Waits for what another thread or process is about to do.
-async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    for _ in 0..2000 {
-        if holds().await {
-            return;
-        }
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-    panic!("it never happened that {what}");
 }

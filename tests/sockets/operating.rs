@@ -5,7 +5,7 @@ use std::fs;
 use understudy::testing::Behaviour;
 
 use super::{
-    command::{Served, folder_for, outcome, understudy},
+    command::{folder_for, outcome},
     gateway::{CHAT, PLAIN, http, serve},
     *,
 };
@@ -47,7 +47,7 @@ async fn the_file_is_reloaded_on_sighup_or_over_http_unless_it_is_broken() {
     let model = async || http(served.1, CHAT, &[], PLAIN).await.json()["model"].clone();
 
     fs::write(&path, text.replace("'old'", "'new'")).unwrap();
-    command::signal(&served.0, "HUP");
+    signal(&served.0, "HUP");
     eventually("the new model is used", async || model().await == "new").await;
     fs::write(&path, text + "\nrpm = 0").unwrap();
     let refused = http(served.1, "/admin/reload", &[("x-api-key", "admin")], "{}").await;

@@ -80,19 +80,21 @@ async fn a_reused_connection_that_closes_is_tried_again_unless_the_request_can_a
 }
 
 #[actix_rt::test]
-async fn an_endless_event_or_a_gzip_bomb_is_a_fault() {
+async fn a_long_event_or_a_gzip_bomb_counts_toward_max_buffered() {
     let pair = Pair::new();
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     std::io::Write::write_all(&mut gzip, &vec![b' '; 3 << 20]).unwrap();
     let mut config = pair.config();
     config.queue.max_buffered = 1 << 20;
     pair.primary.script([
-        Behaviour::events(vec![bytes::Bytes::from(vec![b'x'; 1 << 20]); 34]).hang_after(34),
+        Behaviour::events([vec![b'x'; 3 << 20]]).hang_after(1),
         Behaviour::body(200, gzip.finish().unwrap()).header("content-encoding", "gzip"),
     ]);
     let router = start(config);
-    let replies = [stream(&router, hello()).await.1.unwrap(), ask(&router).await];
-    for (reply, limit) in replies.iter().zip(["32 MiB", "`max_buffered`"]) {
-        assert!(reply.provider() == "backup" && reply.attempts()[0].to_string().contains(limit), "{reply:?}");
+    for reply in [stream(&router, hello()).await.1.unwrap(), ask(&router).await] {
+        assert!(
+            reply.provider() == "backup" && reply.attempts()[0].to_string().contains("`max_buffered`"),
+            "{reply:?}"
+        );
     }
 }

@@ -216,7 +216,7 @@ async fn proxy() -> (u16, Arc<Mutex<Vec<String>>>) {
 #[actix_rt::test]
 async fn proxies_are_used_as_the_variables_say() {
     let (pair, (port, passed)) = (Pair::new(), proxy().await);
-    let (tls_port, certificate) = tls::tls_front(&pair.primary, "localhost").await;
+    let (tls_port, certificate) = tls_front(&pair.primary, "localhost").await;
     let (right, wrong) = (format!("http://user:p%40ss@127.0.0.1:{port}"), format!("user:wrong@127.0.0.1:{port}"));
     let (secure, plain) = (format!("https://localhost:{tls_port}/v1"), pair.primary.url());
     for (url, variables, status, tunnels) in [
@@ -234,7 +234,7 @@ async fn proxies_are_used_as_the_variables_say() {
         for (name, text) in [("understudy.toml", &settings), ("ca", &certificate), (".env", &dotenv)] {
             std::fs::write(folder.path().join(name), text).unwrap();
         }
-        let response = http(command::Served::start(folder.path()).1, gateway::CHAT, &[], gateway::PLAIN).await;
+        let response = http(Served::start(folder.path()).1, gateway::CHAT, &[], gateway::PLAIN).await;
         assert_eq!((response.status, passed.lock().unwrap().len()), (status, tunnels), "{variables:?}");
         assert!(
             status == 200 || (response.body.contains("the proxy answered 407") && !response.body.contains("wrong"))

@@ -6,7 +6,6 @@ use futures_util::{StreamExt, stream};
 use understudy::{ErrorKind, GetJob, Job, JobState, Submit, testing::Behaviour};
 
 use super::{
-    command::Served,
     gateway::{PLAIN, http, serve},
     *,
 };

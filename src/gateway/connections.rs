@@ -1,0 +1,46 @@
+//! Keeps callers' connections from taking the descriptors that calls need, and from being held for ever.
+
+use std::{any::Any, sync::Arc, time::Duration};
+
+use actix_web::dev::Extensions;
+
+/// Descriptors for listeners, threads, files and Redis.
+const SET_ASIDE: usize = 32;
+/// A caller who has taken nothing for `idle` has this much longer to find the error that says so.
+const LAST_CHANCE: Duration = Duration::from_secs(5);
+
+pub(super) struct Connections {
+    /// Each open connection holds a clone.
+    count: Arc<()>,
+    descriptors: usize,
+    idle: Duration,
+}
+
+impl Connections {
+    pub fn new(idle: Duration) -> Self {
+        #[cfg(unix)]
+        let limit = rlimit::Resource::NOFILE.get_soft().ok().and_then(|limit| usize::try_from(limit).ok());
+        #[cfg(not(unix))]
+        let limit = None;
+        Self { count: Arc::default(), descriptors: limit.unwrap_or(usize::MAX).saturating_sub(SET_ASIDE), idle }
+    }
+
+    /// Further callers wait in the listener's backlog, which leaves a third of the descriptors for providers.
+    pub fn most(&self) -> usize {
+        self.descriptors / 3 * 2
+    }
+
+    /// If so, a connection is closed after its answer, so that an idle one does not keep a waiting one out.
+    pub fn are_crowded(&self) -> bool {
+        Arc::strong_count(&self.count) > self.descriptors / 2
+    }
+
+    pub fn admit(&self, connection: &dyn Any, kept: &mut Extensions) {
+        kept.insert(self.count.clone());
+        // actix-web would wait for ever on a caller who neither reads nor closes.
+        #[cfg(target_os = "linux")]
+        if let Some(socket) = connection.downcast_ref::<tokio::net::TcpStream>() {
+            let _ = socket2::SockRef::from(socket).set_tcp_user_timeout(Some(self.idle + LAST_CHANCE));
+        }
+    }
+}
