@@ -15,7 +15,7 @@ use understudy::{
     testing::{Behaviour, FakeProvider},
 };
 
-use super::cpu_time;
+use crate::measure::cpu_time;
 
 const TOKENS_EACH: u64 = 120;
 
@@ -30,12 +30,15 @@ pub async fn queue_cost() {
         let fake = FakeProvider::start("fake").unwrap();
         let system =
             Understudy::start(Config::new().provider(fake.config().with(|p| p.max_concurrent = Some(16)))).unwrap();
-        let (router, before, (round, waiting)) = (system.router(), cpu_time(), waiting);
+        let (router, before, (round, waiting)) = (system.router(), cpu_time(std::process::id()), waiting);
         let replies: FuturesUnordered<_> = (0..waiting).map(|_| router.send(request())).collect();
         assert!(replies.all(async |reply| reply.unwrap().is_ok()).await);
         // The first round only warms up.
         if round > 0 {
-            println!("| {waiting} | {:.1} |", (cpu_time() - before).as_secs_f64() * 1e6 / f64::from(waiting));
+            println!(
+                "| {waiting} | {:.1} |",
+                (cpu_time(std::process::id()) - before).as_secs_f64() * 1e6 / f64::from(waiting)
+            );
         }
         system.shutdown().await;
     }

@@ -1,33 +1,34 @@
-//! The project's benchmarks: `cargo bench`, or `cargo bench -- NAME...` for some. They need Linux.
+//! The project's benchmarks: `cargo bench`, or `cargo bench -- NAME...` for some. They need Linux and `redis-server`.
 //!
-//! Everything under test runs on the main thread, whose CPU time is what is measured. The providers have threads of
-//! their own.
+//! `overhead=WORD` runs the cases that have WORD in their names.
 
 mod burst;
+mod cases;
+mod command;
+mod latency;
+mod measure;
+mod memory;
 mod overhead;
-
-use std::time::Duration;
-
-/// The CPU time that this thread has used.
-fn cpu_time() -> Duration {
-    let counters = std::fs::read_to_string("/proc/thread-self/schedstat").expect("Linux's scheduler statistics");
-    Duration::from_nanos(
-        counters.split(' ').next().and_then(|nanos| nanos.parse().ok()).expect("a count of nanoseconds"),
-    )
-}
+#[path = "../../tests/support/mod.rs"]
+#[expect(dead_code, unused_imports, reason = "the tests use the rest")]
+mod support;
 
 #[actix_rt::main]
 async fn main() {
     rlimit::increase_nofile_limit(u64::MAX).expect("a higher limit on open files");
     let names: Vec<String> = std::env::args().skip(1).filter(|name| !name.starts_with('-')).collect();
-    let is_wanted = |name: &str| names.is_empty() || names.iter().any(|wanted| wanted == name);
-    if is_wanted("overhead") {
-        overhead::run().await;
-    }
-    if is_wanted("queue") {
-        burst::queue_cost().await;
-    }
-    if is_wanted("burst") {
-        burst::against_a_quota().await;
+    let all = ["overhead", "watching", "latency", "command", "memory", "queue", "burst"].map(String::from);
+    for name in if names.is_empty() { &all[..] } else { &names } {
+        println!("\n{name}\n");
+        match name.split_once('=').unwrap_or((name, "")) {
+            ("overhead", word) => overhead::of_requests(word).await,
+            ("watching", _) => overhead::of_watching().await,
+            ("latency", _) => latency::added().await,
+            ("command", _) => command::times().await,
+            ("memory", _) => memory::of_open_streams().await,
+            ("queue", _) => burst::queue_cost().await,
+            ("burst", _) => burst::against_a_quota().await,
+            _ => panic!("the benchmarks are {all:?}"),
+        }
     }
 }

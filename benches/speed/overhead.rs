@@ -1,97 +1,135 @@
-//! CPU for one request through messages, beside a bare awc call, with each feature in turn.
+//! CPU for one request through messages and through the gateway, beside a bare awc call.
 
+use std::{cell::Cell, process::id as this_process};
+
+use actix_rt::Arbiter;
 use bytes::Bytes;
-use futures_util::{StreamExt, future::join_all};
-use serde_json::json;
+use futures_util::StreamExt;
+use tokio::sync::oneshot;
 use understudy::{
-    Complete, Config, Understudy,
+    Addr, Complete, Config, Embed, GetMetrics, GetStatus, Router, Understudy,
     testing::{Behaviour, FakeProvider},
 };
 
-use super::cpu_time;
+use crate::{
+    cases::{self, Case, Setup},
+    measure::{cpu_each, median},
+    support::{Redis, Served, folder_with, provider, tls_front},
+};
 
-const CALLERS: usize = 32;
 const ROUNDS: usize = 7;
 
-fn conversation(bytes: usize) -> Bytes {
-    let line = "Größe matters: \"quote\" it,\tthen\nexplain why 2 < 3 in plain words. ";
-    let turn = |n: usize| json!({"role": (["user", "assistant"][n % 2]), "content": line.repeat(12)});
-    json!({"messages": (0..bytes.div_ceil(1000) | 1).map(turn).collect::<Vec<_>>(), "model": "chat"}).to_string().into()
+/// A plain awc call that reads the whole answer.
+pub fn bare(url: String, body: Bytes) -> impl AsyncFn() {
+    let client = awc::Client::builder().disable_timeout().disable_redirects().finish();
+    let request = if body.is_empty() { client.get(url) } else { client.post(url) };
+    let request = request.content_type("application/json").freeze().unwrap();
+    async move || {
+        let mut response = request.send_body(body.clone()).await.unwrap();
+        assert!(response.status().is_success() && !response.body().limit(1 << 30).await.unwrap().is_empty());
+    }
 }
 
-/// Microseconds of CPU for each call, with `callers` making `each` calls at a time.
-async fn measure(callers: usize, each: usize, call: impl AsyncFn()) -> f64 {
-    let before = cpu_time();
-    join_all((0..callers).map(async |_| {
-        for _ in 0..each {
-            call().await;
-        }
-    }))
-    .await;
-    (cpu_time() - before).as_secs_f64() * 1e6 / (callers * each) as f64
-}
-
-fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
-}
-
-pub async fn run() {
-    let (fake, broken) = (FakeProvider::start("fake").unwrap(), FakeProvider::start("broken").unwrap());
-    broken.set(Behaviour::error(500, "down"));
-    let provider = |name: &str, fake: &FakeProvider, lines: &str| {
-        format!("[[provider]]\nname = '{name}'\nbase_url = '{}'\nmodels = {{ chat = 'm' }}\n{lines}\n", fake.url())
+async fn send(router: &Addr<Router>, case: &Case, body: Bytes, is_stream: bool) {
+    let request = match case.path {
+        "/embeddings" => return drop(router.send(Embed::from_json(body)).await.unwrap().unwrap()),
+        "/messages" => Complete::from_messages_json(body),
+        _ => Complete::from_json(body),
     };
-    let (plain, folder) = (provider("a", &fake, ""), tempfile::tempdir().unwrap());
-    let limits = "rpm = 100000000\ntpm = 100000000000\nmax_concurrent = 1000\ndaily_budget_usd = 1e9";
-    let metered = format!("[prices.m]\ninput = 2\noutput = 8\n[budget]\nledger = {:?}", folder.path().join("ledger"));
-    let many: String = (0..500).map(|n| provider(&format!("p{n}"), &fake, "")).collect();
-    let cases = [
-        ("defaults", 1 << 10, plain.clone()),
-        ("defaults", 100 << 10, plain.clone()),
-        ("defaults", 20 << 20, plain.clone()),
-        ("stream of 300 events", 1 << 10, plain.clone()),
-        ("limits, prices, budget and ledger", 1 << 10, provider("a", &fake, limits) + &metered),
-        ("translated to Messages", 1 << 10, provider("a", &fake, "protocol = 'anthropic'")),
-        ("translated to Messages", 100 << 10, provider("a", &fake, "protocol = 'anthropic'")),
-        ("translated to Messages", 2 << 20, provider("a", &fake, "protocol = 'anthropic'")),
-        ("translated to Messages", 20 << 20, provider("a", &fake, "protocol = 'anthropic'")),
-        ("breaker open", 1 << 10, provider("z", &broken, "") + &plain),
-        ("500 providers", 1 << 10, many),
-        ("cache hit", 1 << 10, plain + "[cache]\nfresh_for = '1h'"),
-    ];
+    if !is_stream {
+        return drop(router.send(request).await.unwrap().unwrap());
+    }
+    let stream = router.send(request.stream()).await.unwrap().unwrap();
+    match case.setup {
+        Setup::Decoded => assert!(stream.map(Result::unwrap).count().await > 300),
+        _ => assert!(stream.into_sse().count().await > 0),
+    }
+}
 
-    println!("| Case | Request | Messages (µs) | Bare awc (µs) | Ratio |\n|---|---|---|---|---|");
-    for (name, size, settings) in cases {
-        let (system, is_stream) =
-            (Understudy::start(Config::from_toml(&settings).unwrap()).unwrap(), name.starts_with("stream"));
-        fake.set(match is_stream {
-            true => Behaviour::events([(0..300).map(|n| format!("data: {}\n\n", json!({"id": "c", "choices": [{"delta": {"content": format!("é{n} ")}}]}))).collect::<String>() + "data: [DONE]\n\n"]),
-            false if name.starts_with("translated") => Behaviour::body(200, json!({"content": [{"type": "text", "text": "word ".repeat(80)}], "usage": {"input_tokens": 250, "output_tokens": 80}}).to_string()),
-            false => Behaviour::body(200, json!({"choices": [{"message": {"content": "word ".repeat(80)}}], "usage": {"prompt_tokens": 250, "completion_tokens": 80}}).to_string()),
-        });
-        let (router, body, client) = (
-            system.router(),
-            conversation(size),
-            awc::Client::builder().disable_timeout().disable_redirects().finish(),
-        );
-        let bare = client.post(fake.url() + "/chat/completions").content_type("application/json").freeze().unwrap();
-        let through_messages = async || match Complete::from_json(body.clone()) {
-            request if is_stream => {
-                assert!(router.send(request.stream()).await.unwrap().unwrap().into_sse().count().await > 0)
+fn many(fake: &FakeProvider, count: usize) -> String {
+    (0..count).map(|n| provider(fake, "").replace("'fake'", &format!("'p{n}'"))).collect()
+}
+
+pub async fn of_requests(word: &str) {
+    let tls_thread = tokio::runtime::Builder::new_multi_thread().thread_name("fake-tls").enable_all().build().unwrap();
+    let (redis, certificate) = (Redis::start("--appendonly no").await, tempfile::NamedTempFile::new().unwrap());
+    println!("| Case | Request | Bare awc | Messages | Ratio | Gateway |\n|---|---|---|---|---|---|");
+    for case in cases::all().iter().filter(|case| case.name.contains(word)) {
+        let (fake, first) = (FakeProvider::start("fake").unwrap(), FakeProvider::start("first").unwrap());
+        fake.set(case.reply.clone());
+        let table = provider(&fake, case.settings);
+        let tables = match case.setup {
+            Setup::Providers(count) => many(&fake, count),
+            Setup::Redis => table + &redis.table("bench"),
+            Setup::Behind(status, message) => {
+                first.set(Behaviour::error(status, message));
+                provider(&first, "") + &table
             }
-            request => assert!(!router.send(request).await.unwrap().unwrap().bytes().is_empty()),
+            Setup::Tls => {
+                let front = || tls_thread.block_on(tls_front(&fake, "localhost"));
+                let (port, pem) = std::thread::scope(|scope| scope.spawn(front).join().unwrap());
+                std::fs::write(&certificate, pem).unwrap();
+                table.replace(&fake.url(), &format!("https://localhost:{port}/v1"))
+                    + &format!("ca_file = {:?}", certificate.path())
+            }
+            _ => table,
         };
-        let through_awc =
-            async || assert!(!bare.send_body(body.clone()).await.unwrap().body().await.unwrap().is_empty());
-        let (callers, each) = if size > 1 << 20 { (1, 2) } else { (CALLERS, (400_000 / size).clamp(10, 200)) };
-        let mut rounds = Vec::new();
-        for _ in 0..ROUNDS {
-            rounds.push((measure(callers, each, &through_messages).await, measure(callers, each, &through_awc).await));
+        let workers = if case.setup == Setup::TwoWorkers { 2 } else { 1 };
+        measure(case, &fake, &format!("workers = {workers}\n{tables}")).await;
+    }
+    tls_thread.shutdown_background();
+}
+
+async fn measure(case: &Case, fake: &FakeProvider, settings: &str) {
+    let (folders, body) = ([folder_with(settings), folder_with(settings)], case.body());
+    let system = Understudy::start(Config::from_file(folders[0].path().join("understudy.toml")).unwrap()).unwrap();
+    let (mut routers, turn, worker) = (vec![system.router()], Cell::new(0), Arbiter::new());
+    if case.setup == Setup::TwoWorkers {
+        let ((sender, router), system) = (oneshot::channel(), system.clone());
+        worker.spawn_fn(move || drop(sender.send(system.worker_router())));
+        routers.push(router.await.unwrap());
+    }
+    let (gateway, is_stream) = (Served::start(folders[1].path()), case.request["stream"] == true);
+    let through_messages = async || {
+        send(&routers[turn.replace(turn.get() + 1) % routers.len()], case, body.clone(), is_stream).await;
+    };
+    let through_awc = bare(fake.url() + case.path, body.clone());
+    let through_gateway = bare(format!("http://{}/v1{}", gateway.1, case.path), body.clone());
+    let calls = (6400 / case.weight).max(4);
+    let load = if body.len() > 1 << 20 { (1, calls / 2) } else { (32, calls.div_ceil(32)) };
+    let mut rounds = Vec::new();
+    for _ in 0..ROUNDS {
+        let bare = cpu_each(this_process(), load, &through_awc).await;
+        let messages = cpu_each(this_process(), load, &through_messages).await;
+        rounds.push([bare, messages, messages / bare, cpu_each(gateway.0.id(), load, &through_gateway).await]);
+    }
+    let [bare, messages, ratio, gateway] = [0, 1, 2, 3].map(|column| median(rounds.iter().map(|round| round[column])));
+    let size = bytesize::ByteSize(body.len() as u64).display().si();
+    println!("| {} | {size:.0} | {bare:.1} | {messages:.1} | {ratio:.2} | {gateway:.1} |", case.name);
+    system.shutdown().await;
+    worker.stop();
+}
+
+pub async fn of_watching() {
+    println!("| Providers | `GetStatus` | `GetMetrics` | `/status` | `/metrics` |\n|---|---|---|---|---|");
+    for count in [2, 50, 500] {
+        let fake = FakeProvider::start("fake").unwrap();
+        let (settings, load) = (many(&fake, count), (1, 10_000 / count));
+        let (system, folder) =
+            (Understudy::start(Config::from_toml(&settings).unwrap()).unwrap(), folder_with(&settings));
+        let (router, gateway) = (system.router(), Served::start(folder.path()));
+        let status = async || assert_eq!(router.send(GetStatus).await.unwrap().providers.len(), count);
+        status().await;
+        let mut costs = vec![
+            cpu_each(this_process(), load, status).await,
+            cpu_each(this_process(), load, async || drop(router.send(GetMetrics).await.unwrap())).await,
+        ];
+        for path in ["status", "metrics"] {
+            let get = bare(format!("http://{}/{path}", gateway.1), Bytes::new());
+            get().await;
+            costs.push(cpu_each(gateway.0.id(), load, get).await);
         }
-        let ratio = median(rounds.iter().map(|(ours, bare)| ours / bare).collect());
-        let (ours, bare) = rounds.into_iter().unzip();
-        println!("| {name} | {} KB | {:.1} | {:.1} | {ratio:.2} |", size >> 10, median(ours), median(bare));
+        println!("| {count} | {} |", Vec::from_iter(costs.iter().map(|cost| format!("{cost:.0}"))).join(" | "));
         system.shutdown().await;
     }
 }
