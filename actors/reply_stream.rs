@@ -119,7 +119,7 @@ impl ReplyStream {
     }
 
     fn event(&mut self, delta: Delta) -> Option<StreamEvent> {
-        self.answer.extend([delta.clone()]);
+        self.answer.add(&delta);
         match delta {
             Delta::Text(text) => Some(StreamEvent::Text(text)),
             Delta::Reasoning(text) => Some(StreamEvent::Reasoning(text)),

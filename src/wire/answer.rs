@@ -24,6 +24,29 @@ pub(crate) enum Delta {
     Usage(Usage),
 }
 
+impl Delta {
+    /// Whether it only adds to a text, or to the arguments of a call that has begun.
+    pub(super) fn is_piece(&self) -> bool {
+        match self {
+            Self::Text(_) | Self::Reasoning(_) | Self::Refusal(_) => true,
+            Self::Tool { call, .. } => call.id.is_empty() && call.name.is_empty() && !call.arguments.is_empty(),
+            Self::Start { .. } | Self::Finish(_) | Self::Usage(_) => false,
+        }
+    }
+
+    /// Another piece of what this is a piece of.
+    pub(super) fn with_piece(&self, piece: String) -> Self {
+        match *self {
+            Self::Reasoning(_) => Self::Reasoning(piece),
+            Self::Refusal(_) => Self::Refusal(piece),
+            Self::Tool { index, .. } => {
+                Self::Tool { index, call: ToolCall { arguments: piece, ..ToolCall::default() } }
+            }
+            _ => Self::Text(piece),
+        }
+    }
+}
+
 /// The sum of some steps.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Answer {
@@ -37,21 +60,29 @@ pub(crate) struct Answer {
     pub usage: Option<Usage>,
 }
 
+impl Answer {
+    pub fn add(&mut self, delta: &Delta) {
+        match delta {
+            Delta::Start { id, model } => (self.id, self.model) = (id.clone(), model.clone()),
+            Delta::Text(text) => self.text += text,
+            Delta::Reasoning(text) => self.reasoning += text,
+            Delta::Refusal(text) => self.refusal += text,
+            Delta::Tool { index, call } => match self.tool_calls.get_mut(*index) {
+                Some(begun) => begun.arguments += &call.arguments,
+                None => self.tool_calls.push(call.clone()),
+            },
+            Delta::Finish(reason) => self.finish = Some(reason.clone()),
+            Delta::Usage(usage) => self.usage = Some(*usage),
+        }
+    }
+}
+
 impl Extend<Delta> for Answer {
     fn extend<I: IntoIterator<Item = Delta>>(&mut self, deltas: I) {
         for delta in deltas {
             match delta {
-                Delta::Start { id, model } => (self.id, self.model) = (id, model),
                 Delta::Text(text) if self.text.is_empty() => self.text = text,
-                Delta::Text(text) => self.text += &text,
-                Delta::Reasoning(text) => self.reasoning += &text,
-                Delta::Refusal(text) => self.refusal += &text,
-                Delta::Tool { index, call } => match self.tool_calls.get_mut(index) {
-                    Some(begun) => begun.arguments += &call.arguments,
-                    None => self.tool_calls.push(call),
-                },
-                Delta::Finish(reason) => self.finish = Some(reason),
-                Delta::Usage(usage) => self.usage = Some(usage),
+                delta => self.add(&delta),
             }
         }
     }
@@ -64,6 +95,9 @@ impl FromIterator<Delta> for Answer {
         answer
     }
 }
+
+/// Of an event that is one piece of content and nothing else: that piece, and other values that change between events.
+pub(super) type Holes<'a> = [Option<&'a RawValue>; 3];
 
 /// As much of a reply or a stream event as judging it takes.
 #[derive(Debug, Default)]
@@ -80,8 +114,7 @@ pub(super) struct Glance<'a> {
     /// It is there for its usage alone.
     pub is_only_usage: bool,
     pub billing: Option<Billing>,
-    /// If it is one piece of content and nothing else: that piece, and other values that change from event to event.
-    pub holes: [Option<&'a RawValue>; 3],
+    pub holes: Holes<'a>,
     /// The id under which the provider keeps this answer.
     pub stored_id: Option<String>,
 }

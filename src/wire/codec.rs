@@ -49,38 +49,6 @@ pub(super) fn glance(api: Api, data: &[u8]) -> serde_json::Result<Glance<'_>> {
     }
 }
 
-/// Turns a reply, or a stream's events one by one, into steps.
-#[derive(Debug)]
-pub(crate) enum Decoder {
-    Chat(chat::Decoder),
-    Messages(messages::Decoder),
-    Responses(responses::Decoder),
-}
-
-impl Decoder {
-    pub fn new(api: Api) -> Self {
-        match api {
-            Api::Chat | Api::Embeddings => Self::Chat(Default::default()),
-            Api::Messages => Self::Messages(Default::default()),
-            Api::Responses => Self::Responses(Default::default()),
-        }
-    }
-
-    pub fn decode(&mut self, data: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
-        match self {
-            _ if data.trim_ascii() == b"[DONE]" => Ok(()),
-            Self::Chat(decoder) => decoder.decode(data, out),
-            Self::Messages(decoder) => decoder.decode(data, out),
-            Self::Responses(decoder) => decoder.decode(data, out),
-        }
-    }
-
-    /// Decodes a run of whole events.
-    pub fn decode_run(&mut self, run: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
-        sse::events(run).filter(|event| !event.is_keep_alive()).try_for_each(|event| self.decode(&event.data, out))
-    }
-}
-
 /// Writes steps as a stream, in one of the two APIs that can stand in for each other.
 #[derive(Debug)]
 pub(crate) enum Encoder {
@@ -155,6 +123,6 @@ pub(crate) fn error_event(api: Api, message: &str, code: &str, status: u16) -> B
         // The specification has these at the top, and the SDK looks for `error`.
         (data["type"], data["code"], data["message"]) = (json!("error"), json!(code), json!(message));
     }
-    sse::write(&mut event, if api == Api::Chat { "" } else { "error" }, &data.to_string());
+    sse::write(&mut event, if api == Api::Chat { "" } else { "error" }, [&*data.to_string()]);
     event.into()
 }

@@ -53,7 +53,7 @@ impl Continuation {
             let left = original.object.get::<u64>(name).map(|cap| cap.saturating_sub(earlier.output_tokens).max(1));
             edits.extend(left.map(|left| (name, Some(super::json(&left)))));
         }
-        let encoder = chat::Encoder::new(unix_time, original.asks_for_usage()).resuming(said.id, said.model);
+        let encoder = chat::Encoder::new(unix_time, original.asks_for_usage()).resuming(&said.id, &said.model);
         let continuation =
             Self { decoder: Decoder::new(Api::Chat), encoder, repeat: Some(Repeat::of(said.text)), earlier };
         Some((original.with(&edits).ok()?, continuation))

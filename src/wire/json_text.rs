@@ -44,11 +44,6 @@ pub(super) fn quoted(text: &str) -> String {
 }
 
 /// A list of JSON texts.
-pub(super) fn list(items: &[String]) -> String {
-    ["[", &items.join(","), "]"].concat()
-}
-
-/// The same, for bytes.
 pub(super) fn joined<'a>(items: impl Iterator<Item = &'a [u8]>) -> Bytes {
     [b"[", &*items.collect::<Vec<_>>().join(&b','), b"]"].concat().into()
 }
@@ -76,14 +71,43 @@ impl Fields {
     }
 
     /// `name` must need no escapes.
-    pub fn with(mut self, name: &str, value: &str) -> Self {
-        self.0.reserve(name.len() + value.len() + 32);
-        self.0.extend([if self.0.is_empty() { "{\"" } else { ",\"" }, name, "\":", value]);
+    pub fn with(self, name: &str, value: &str) -> Self {
+        self.with_joined(name, ["", "", ""], &[value])
+    }
+
+    pub fn with_list(self, name: &str, items: &[String]) -> Self {
+        self.with_joined(name, ["[", ",", "]"], items)
+    }
+
+    /// The same, unless there are no items.
+    pub fn with_any_list(self, name: &str, items: &[String]) -> Self {
+        if items.is_empty() { self } else { self.with_list(name, items) }
+    }
+
+    /// A string made of `pieces`, which are escaped already, with `between` each two.
+    pub fn with_string(self, name: &str, pieces: &[&str], between: &str) -> Self {
+        self.with_joined(name, ["\"", between, "\""], pieces)
+    }
+
+    fn with_joined(mut self, name: &str, [open, between, close]: [&str; 3], items: &[impl AsRef<str>]) -> Self {
+        let length: usize = items.iter().map(|item| item.as_ref().len() + between.len()).sum();
+        // With room for the small fields that follow, so that a prompt is not moved for them.
+        self.0.reserve(name.len() + length + length / 16 + 32);
+        self.0.extend([if self.0.is_empty() { "{\"" } else { ",\"" }, name, "\":", open]);
+        for (index, item) in items.iter().enumerate() {
+            self.0.extend([if index == 0 { "" } else { between }, item.as_ref()]);
+        }
+        self.0.push_str(close);
         self
     }
 
     pub fn with_any(self, name: &str, value: Option<impl AsRef<str>>) -> Self {
         value.into_iter().fold(self, |fields, value| fields.with(name, value.as_ref()))
+    }
+
+    /// The text so far, up to where the value of `name` would begin.
+    pub fn up_to(self, name: &str) -> String {
+        self.with(name, "").0
     }
 
     pub fn end(self) -> String {

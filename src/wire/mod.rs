@@ -6,6 +6,7 @@ mod answer;
 pub(crate) mod chat;
 pub(crate) mod codec;
 mod continuation;
+mod decoder;
 mod dialect;
 mod hints;
 mod json_text;
@@ -26,8 +27,9 @@ pub(crate) mod translate;
 mod usage;
 
 pub(crate) use answer::{Answer, Delta};
-pub(crate) use codec::{Decoder, Encoder};
+pub(crate) use codec::Encoder;
 pub(crate) use continuation::Continuation;
+pub(crate) use decoder::Decoder;
 pub(crate) use hints::quota_rest;
 pub(crate) use json_text::json;
 pub(crate) use judge::{Head, Judged, judge_refusal, judge_reply};

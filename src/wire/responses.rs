@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::{
     Billing, Delta,
-    answer::Glance,
+    answer::{Glance, Holes},
     json_text::{Raw, Text, parse, text},
 };
 use crate::types::{FinishReason, ToolCall};
@@ -46,20 +46,32 @@ fn word<'a>(text: &'a Option<Text>) -> &'a str {
     text.as_ref().map_or("", |text| &text.0)
 }
 
-impl Frame<'_> {
+impl<'a> Frame<'a> {
     fn is_last(&self) -> bool {
         matches!(word(&self.kind), "response.completed" | "response.incomplete")
+    }
+
+    fn piece(&self) -> Raw<'a> {
+        self.delta.filter(|delta| delta.get().starts_with('"'))
+    }
+
+    fn holes(&self) -> Holes<'a> {
+        let is_plain = self.item.or(self.output).or(self.usage).is_none() && self.response.is_none();
+        [
+            self.piece().filter(|_| is_plain),
+            self.sequence_number.filter(|number| number.get().bytes().all(|byte| byte.is_ascii_digit())),
+            self.obfuscation.filter(|padding| padding.get().starts_with('"')),
+        ]
     }
 }
 
 pub(super) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
     let frame: Frame = parse(data)?;
     let response = frame.response.as_deref().unwrap_or(&frame);
-    let piece = frame.delta.filter(|delta| delta.get().starts_with('"'));
-    let is_counter = |number: &&serde_json::value::RawValue| number.get().bytes().all(|byte| byte.is_ascii_digit());
     Ok(Glance {
         // A finished item may be a hosted tool's work, which is as much a part of the answer as text is.
-        content: piece
+        content: frame
+            .piece()
             .map_or(usize::from(word(&frame.kind) == "response.output_item.done"), |piece| piece.get().len() - 2),
         is_end: frame.is_last(),
         is_error: response.error.is_some()
@@ -68,11 +80,7 @@ pub(super) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
         is_reply: frame.output.is_some(),
         billing: Billing::read(response.usage),
         stored_id: text(response.id).ok().filter(|id| !id.is_empty()),
-        holes: [
-            piece,
-            frame.sequence_number.filter(is_counter),
-            frame.obfuscation.filter(|padding| padding.get().starts_with('"')),
-        ],
+        holes: frame.holes(),
         ..Glance::default()
     })
 }
@@ -83,7 +91,7 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
-    pub fn decode(&mut self, data: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
+    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Holes<'a>> {
         let frame: Frame = parse(data)?;
         let (response, delta) = (frame.response.as_deref().unwrap_or(&frame), text(frame.delta)?);
         match word(&frame.kind) {
@@ -118,7 +126,7 @@ impl Decoder {
             })]);
             out.extend(Billing::read(response.usage).map(|billing| Delta::Usage(billing.usage)));
         }
-        Ok(())
+        Ok(frame.holes())
     }
 
     fn item(&mut self, item: &Item, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {

@@ -94,11 +94,13 @@ pub(crate) fn events(mut run: &[u8]) -> impl Iterator<Item = Event<'_>> {
     })
 }
 
-/// Appends an event, which has no name if `name` is empty. Line ends in `json` can only be white space.
-pub(crate) fn write(out: &mut Vec<u8>, name: &str, json: &str) {
-    let label: &[&str] = if name.is_empty() { &[] } else { &["event: ", name, "\n"] };
-    let data = ["data: "].into_iter().chain(json.split(['\n', '\r'])).chain(["\n\n"]);
-    label.iter().copied().chain(data).for_each(|part| out.extend_from_slice(part.as_bytes()));
+/// Appends an event, which has no name if `name` is empty. Its `data` comes in pieces, and holds no line ends.
+pub(crate) fn write<'a>(out: &mut Vec<u8>, name: &str, data: impl IntoIterator<Item = &'a str>) {
+    let mut add = |piece: &str| out.extend_from_slice(piece.as_bytes());
+    if !name.is_empty() {
+        ["event: ", name, "\n"].into_iter().for_each(&mut add);
+    }
+    ["data: "].into_iter().chain(data).chain(["\n\n"]).for_each(add);
 }
 
 #[cfg(test)]

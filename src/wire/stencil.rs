@@ -3,9 +3,9 @@
 //! Nearly every event of a stream does. Comparing the rest byte for byte proves as much as parsing it again would,
 //! in a fraction of the time.
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
 
-use super::{json_text::span, scan::leaf_length};
+use super::{answer::Holes, json_text::span, scan::leaf_length, sse::Event};
 
 /// A larger event is not worth keeping a copy of.
 const LARGEST_MODEL: usize = 4 << 10;
@@ -18,30 +18,43 @@ pub(super) struct Stencil {
     content_at: usize,
 }
 
+/// An event that fits.
+pub(super) struct Fit<'a> {
+    pub length: usize,
+    /// A JSON string.
+    pub content: &'a [u8],
+}
+
+impl Fit<'_> {
+    pub fn content_length(&self) -> usize {
+        self.content.len() - 2
+    }
+}
+
 impl Stencil {
-    /// `holes` are JSON strings or numbers borrowed from `event`. The first is a string, and its content.
-    pub fn cut<'a>(&mut self, event: &'a [u8], holes: impl Iterator<Item = &'a str>) {
+    /// `holes` are JSON strings or numbers in the event's data. Without the first, a string, nothing will fit.
+    pub fn cut(&mut self, event: &Event, holes: Holes) {
         self.holes.clear();
-        if event.len() <= LARGEST_MODEL {
-            event.clone_into(&mut self.model);
-            self.holes.extend(holes.map(|hole| span(event, hole.as_bytes())));
-            self.content_at = self.holes.first().map_or(0, |content| content.start);
+        if holes[0].is_some() && event.raw.len() <= LARGEST_MODEL && matches!(event.data, Cow::Borrowed(_)) {
+            event.raw.clone_into(&mut self.model);
+            self.holes.extend(holes.iter().flatten().map(|hole| span(event.raw, hole.get().as_bytes())));
+            self.content_at = self.holes[0].start;
             self.holes.sort_by_key(|hole| hole.start);
         }
     }
 
-    /// If `run` begins with an event that fits: the length of that event, and of its content.
-    pub fn fit(&self, run: &[u8]) -> Option<(usize, usize)> {
+    /// The event that `run` begins with, if it fits.
+    pub fn fit<'a>(&self, run: &'a [u8]) -> Option<Fit<'a>> {
         let (mut rest, mut matched, mut content) = (run, 0, None);
         for hole in &self.holes {
             rest = rest.strip_prefix(&self.model[matched..hole.start])?;
             let is_same_kind = rest.starts_with(b"\"") == (self.model[hole.start] == b'"');
-            let length = leaf_length(rest).filter(|_| is_same_kind)?;
-            content = content.or((hole.start == self.content_at).then(|| length - 2));
-            (rest, matched) = (&rest[length..], hole.end);
+            let (value, after) = rest.split_at(leaf_length(rest).filter(|_| is_same_kind)?);
+            content = content.or((hole.start == self.content_at).then_some(value));
+            (rest, matched) = (after, hole.end);
         }
         let content = content?;
-        Some((run.len() - rest.strip_prefix(&self.model[matched..])?.len(), content))
+        Some(Fit { length: run.len() - rest.strip_prefix(&self.model[matched..])?.len(), content })
     }
 }
 
@@ -51,10 +64,12 @@ mod tests {
 
     #[test]
     fn only_the_holes_may_differ() {
-        let (event, mut stencil) = (r#"{"n":9,"pad":"","text":"a","end":null}"#, Stencil::default());
-        assert_eq!(stencil.fit(b""), None);
-        stencil.cut(event.as_bytes(), [&event[23..26], &event[5..6], &event[13..15]].into_iter());
-        assert_eq!(stencil.fit(br#"{"n":10,"pad":"x","text":"b\"\\","end":null}next"#), Some((44, 5)));
+        let (text, mut stencil) = (r#"{"n":9,"pad":"","text":"a","end":null}"#, Stencil::default());
+        assert!(stencil.fit(b"").is_none());
+        let event = Event { raw: text.as_bytes(), data: text.as_bytes().into(), name: b"" };
+        stencil.cut(&event, [23..26, 5..6, 13..15].map(|hole| serde_json::from_str(&text[hole]).unwrap()));
+        let fit = stencil.fit(br#"{"n":10,"pad":"x","text":"b\"\\","end":null}next"#).unwrap();
+        assert_eq!((fit.length, fit.content_length()), (44, 5));
         for other in [
             r#"{"n":9,"pad":"","text":"a","end":"stop"}"#,
             r#"{"n":9,"pad":"","text":"a","error":"x","end":null}"#,
@@ -63,7 +78,7 @@ mod tests {
             r#"{"n":9,"pad":"","text":1,"end":null}"#,
             r#"{"n":,"pad":"","text":"a","end":null}"#,
         ] {
-            assert_eq!(stencil.fit(other.as_bytes()), None, "{other}");
+            assert!(stencil.fit(other.as_bytes()).is_none(), "{other}");
         }
     }
 }

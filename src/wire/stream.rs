@@ -1,6 +1,6 @@
 //! Follows a provider's stream: has content begun, has it finished, has it failed?
 
-use std::{borrow::Cow, ops::Range, time::SystemTime};
+use std::{ops::Range, time::SystemTime};
 
 use bytes::Bytes;
 
@@ -87,9 +87,9 @@ impl StreamReader {
         };
         while result.is_ok() && !self.has_end_marker {
             let rest = &run[passing.end..];
-            if let Some((length, content)) = self.stencil.fit(rest).filter(|_| is_text) {
-                self.note_content(content);
-                passing.end += length;
+            if let Some(fit) = self.stencil.fit(rest).filter(|fit| is_text && fit.length <= LARGEST_EVENT) {
+                self.note_content(fit.content_length());
+                passing.end += fit.length;
                 continue;
             }
             let Some(event) = sse::events(rest).next() else { break };
@@ -104,7 +104,7 @@ impl StreamReader {
         // Any part of a run keeps all of it in memory.
         self.preamble = if self.has_begun() { 0 } else { self.preamble + usize::from(has_passed_any) * run.len() };
         if self.held_back() > LARGEST_EVENT {
-            return Err(Failure::fault(format!("an event or the stream's opening passed {} MiB", LARGEST_EVENT >> 20)));
+            return Err(too_long());
         }
         result
     }
@@ -117,6 +117,9 @@ impl StreamReader {
         now: impl Fn() -> SystemTime,
     ) -> Result<bool, Failure> {
         let data = &*event.data;
+        if event.raw.len() > LARGEST_EVENT {
+            return Err(too_long());
+        }
         if event.is_keep_alive() {
             return Ok(self.has_begun());
         }
@@ -133,13 +136,15 @@ impl StreamReader {
         self.has_end_marker = glance.is_end;
         self.billing = glance.billing.map(|billing| billing.after(self.billing)).or(self.billing);
         self.stored_id = glance.stored_id.or(self.stored_id.take());
-        if glance.holes[0].is_some() && matches!(event.data, Cow::Borrowed(_)) {
-            self.stencil.cut(event.raw, glance.holes.iter().flatten().map(|hole| hole.get()));
-        }
+        self.stencil.cut(event, glance.holes);
         Ok(!(glance.is_only_usage && self.hides_usage))
     }
 
     fn note_content(&mut self, bytes: usize) {
         self.content = (self.content.0 + u64::from(bytes > 0), self.content.1 + bytes as u64);
     }
+}
+
+fn too_long() -> Failure {
+    Failure::fault(format!("an event or the stream's opening passed {} MiB", LARGEST_EVENT >> 20))
 }

@@ -7,7 +7,7 @@ use crate::{
     types::{FinishReason, ToolCall},
     wire::{
         Billing, Delta,
-        answer::Glance,
+        answer::{Glance, Holes},
         json_text::{Raw, Text, parse, text},
     },
 };
@@ -84,6 +84,17 @@ impl<'a> Completion<'a> {
     fn choices(&self) -> &[Choice<'a>] {
         self.choices.as_deref().unwrap_or_default()
     }
+
+    fn pieces(&self) -> impl Iterator<Item = &'a RawValue> {
+        self.choices().iter().filter_map(Choice::message).flat_map(Message::pieces)
+    }
+
+    fn holes(&self) -> Holes<'a> {
+        let is_plain = self.billing().is_none() && self.choices().iter().all(|choice| choice.finish().is_none());
+        let mut pieces = self.pieces();
+        let only = pieces.next().filter(|_| is_plain && pieces.next().is_none());
+        [only.filter(is_string), self.obfuscation.filter(is_string), None]
+    }
 }
 
 impl<'a> Choice<'a> {
@@ -127,7 +138,8 @@ pub(in crate::wire) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
     let has_failed = |choice: &Choice| {
         choice.error.is_some() || matches!(choice.finish(), Some("error" | "insufficient_system_resource" | "aborted"))
     };
-    let mut glance = Glance {
+    Ok(Glance {
+        content: completion.pieces().map(|piece| piece.get().len() - 2).sum(),
         finishes: choices.iter().filter_map(Choice::finish).count() as u64,
         is_error: completion.error.is_some()
             || completion.x_groq.as_ref().is_some_and(|groq| groq.error.is_some())
@@ -135,16 +147,9 @@ pub(in crate::wire) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
         is_reply: choices.iter().any(|choice| choice.message.is_some() || choice.finish().is_some()),
         is_only_usage: choices.is_empty() && completion.usage.is_some(),
         billing: completion.billing(),
+        holes: completion.holes(),
         ..Glance::default()
-    };
-    let (mut pieces, mut last) = (0, None);
-    for piece in choices.iter().filter_map(Choice::message).flat_map(Message::pieces) {
-        (pieces, last, glance.content) = (pieces + 1, Some(piece), glance.content + piece.get().len() - 2);
-    }
-    if pieces == 1 && glance.finishes == 0 && glance.billing.is_none() {
-        glance.holes = [last.filter(is_string), completion.obfuscation.filter(is_string), None];
-    }
-    Ok(glance)
+    })
 }
 
 /// Turns a reply, or a stream's events one by one, into the steps of its first choice.
@@ -157,7 +162,7 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
-    pub fn decode(&mut self, data: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
+    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Holes<'a>> {
         let completion: Completion = parse(data)?;
         for choice in completion.choices().iter().filter(|choice| choice.index.unwrap_or(0) == 0).take(1) {
             if self.id.is_none() {
@@ -170,7 +175,7 @@ impl Decoder {
             out.extend(choice.finish().map(|reason| Delta::Finish(self.finish_reason(reason))));
         }
         out.extend(completion.billing().map(|billing| Delta::Usage(billing.usage)));
-        Ok(())
+        Ok(completion.holes())
     }
 
     fn message(&mut self, message: &Message, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {

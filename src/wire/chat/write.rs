@@ -6,7 +6,7 @@ use crate::{
     types::{FinishReason, ToolCall, Usage},
     wire::{
         Answer, Delta,
-        json_text::{Fields, list, quoted},
+        json_text::{Fields, quoted},
         sse,
     },
 };
@@ -14,10 +14,7 @@ use crate::{
 fn message(answer: &Answer) -> Fields {
     let calls: Vec<String> = answer.tool_calls.iter().map(|call| tool_call(Fields::new(), call)).collect();
     let content = if answer.text.is_empty() && !calls.is_empty() { "null".into() } else { quoted(&answer.text) };
-    Fields::new()
-        .with("role", r#""assistant""#)
-        .with("content", &content)
-        .with_any("tool_calls", (!calls.is_empty()).then(|| list(&calls)))
+    Fields::new().with("role", r#""assistant""#).with("content", &content).with_any_list("tool_calls", &calls)
 }
 
 /// An answer as an assistant's turn in a later request.
@@ -38,15 +35,14 @@ fn head(id: &str, object: &str, created: u64, model: &str) -> Fields {
         .with("model", &quoted(model))
 }
 
-fn choices(field: &str, content: &str, finish: Option<&FinishReason>) -> String {
-    let finish = finish.map_or("null".into(), |reason| match reason {
-        FinishReason::Stop => quoted("stop"),
-        FinishReason::Length => quoted("length"),
-        FinishReason::ToolCalls => quoted("tool_calls"),
-        FinishReason::ContentFilter => quoted("content_filter"),
-        FinishReason::Other(reason) => quoted(reason),
-    });
-    list(&[Fields::new().with("index", "0").with(field, content).with("finish_reason", &finish).end()])
+fn finish_reason(reason: &FinishReason) -> String {
+    quoted(match reason {
+        FinishReason::Stop => "stop",
+        FinishReason::Length => "length",
+        FinishReason::ToolCalls => "tool_calls",
+        FinishReason::ContentFilter => "content_filter",
+        FinishReason::Other(reason) => reason,
+    })
 }
 
 fn counts(usage: &Usage) -> String {
@@ -66,73 +62,74 @@ pub(in crate::wire) fn reply(answer: &Answer, created: u64) -> Bytes {
     let message = message(answer)
         .with_any("reasoning_content", if_any(&answer.reasoning))
         .with_any("refusal", if_any(&answer.refusal));
-    let choices = choices("message", &message.end(), answer.finish.as_ref().or(Some(&FinishReason::Stop)));
+    let finish = finish_reason(answer.finish.as_ref().unwrap_or(&FinishReason::Stop));
+    let choice = Fields::new().with("index", "0").with("message", &message.end()).with("finish_reason", &finish);
     let head = head(&answer.id, r#""chat.completion""#, created, &answer.model);
-    head.with("choices", &choices).with_any("usage", answer.usage.as_ref().map(counts)).end().into()
+    head.with_list("choices", &[choice.end()]).with_any("usage", answer.usage.as_ref().map(counts)).end().into()
 }
 
 /// Writes steps as the events of one stream.
 #[derive(Debug, Default)]
 pub(crate) struct Encoder {
-    /// The stream's id and model, once it has started.
-    names: Option<(String, String)>,
+    /// How every chunk begins, up to its `choices`.
+    opening: String,
+    has_started: bool,
     created: u64,
     shows_usage: bool,
     calls: usize,
     usage: Option<Usage>,
 }
 
+fn opening(id: &str, created: u64, model: &str) -> String {
+    head(id, r#""chat.completion.chunk""#, created, model).up_to("choices")
+}
+
 impl Encoder {
     /// `created` is the Unix time.
     pub fn new(created: u64, shows_usage: bool) -> Self {
-        Self { created, shows_usage, ..Self::default() }
+        Self { opening: opening("", created, ""), created, shows_usage, ..Self::default() }
     }
 
     /// Goes on with a stream that the caller has seen the start of.
-    pub fn resuming(self, id: String, model: String) -> Self {
-        Self { names: Some((id, model)), ..self }
+    pub fn resuming(self, id: &str, model: &str) -> Self {
+        Self { opening: opening(id, self.created, model), has_started: true, ..self }
     }
 
     pub fn encode(&mut self, delta: Delta, out: &mut Vec<u8>) {
-        let fields = Fields::new();
-        let fields = match delta {
-            Delta::Start { .. } if self.names.is_some() => return,
+        let (fields, last_value) = match delta {
+            Delta::Start { .. } if self.has_started => return,
             Delta::Start { id, model } => {
-                self.names = Some((id, model));
-                fields.with("role", r#""assistant""#).with("content", r#""""#)
+                (self.opening, self.has_started) = (opening(&id, self.created, &model), true);
+                (r#""role":"assistant","content":"#, quoted(""))
             }
-            Delta::Text(text) => fields.with("content", &quoted(&text)),
-            Delta::Reasoning(text) => fields.with("reasoning_content", &quoted(&text)),
-            Delta::Refusal(text) => fields.with("refusal", &quoted(&text)),
-            Delta::Tool { index, call } => {
-                let (numbered, is_new) = (Fields::new().with("index", &index.to_string()), index >= self.calls);
-                self.calls = self.calls.max(index + 1);
-                let more = || Fields::new().with("arguments", &quoted(&call.arguments)).end();
-                fields.with(
-                    "tool_calls",
-                    &list(&[if is_new {
-                        tool_call(numbered, &call)
-                    } else {
-                        numbered.with("function", &more()).end()
-                    }]),
-                )
-            }
-            Delta::Finish(reason) => return self.chunk(&choices("delta", "{}", Some(&reason)), None, out),
+            Delta::Text(text) => (r#""content":"#, quoted(&text)),
+            Delta::Reasoning(text) => (r#""reasoning_content":"#, quoted(&text)),
+            Delta::Refusal(text) => (r#""refusal":"#, quoted(&text)),
+            Delta::Tool { index, call } => (r#""tool_calls":"#, ["[", &self.call(index, &call), "]"].concat()),
+            Delta::Finish(reason) => return self.chunk(["", ""], &finish_reason(&reason), out),
             Delta::Usage(usage) => return self.usage = Some(usage),
         };
-        self.chunk(&choices("delta", &fields.end(), None), None, out);
+        self.chunk([fields, &last_value], "null", out);
     }
 
     pub fn end(&mut self, out: &mut Vec<u8>) {
-        if self.shows_usage && self.usage.is_some() {
-            self.chunk("[]", self.usage.as_ref(), out);
+        if let Some(usage) = self.usage.filter(|_| self.shows_usage) {
+            sse::write(out, "", [&self.opening, r#"[],"usage":"#, &counts(&usage), "}"]);
         }
-        sse::write(out, "", "[DONE]");
+        sse::write(out, "", ["[DONE]"]);
     }
 
-    fn chunk(&self, choices: &str, usage: Option<&Usage>, out: &mut Vec<u8>) {
-        let (id, model) = self.names.as_ref().map_or(("", ""), |(id, model)| (id, model));
-        let head = head(id, r#""chat.completion.chunk""#, self.created, model);
-        sse::write(out, "", &head.with("choices", choices).with_any("usage", usage.map(counts)).end());
+    fn call(&mut self, index: usize, call: &ToolCall) -> String {
+        let numbered = Fields::new().with("index", &index.to_string());
+        if index < self.calls {
+            return numbered.with("function", &Fields::new().with("arguments", &quoted(&call.arguments)).end()).end();
+        }
+        self.calls = index + 1;
+        tool_call(numbered, call)
+    }
+
+    fn chunk(&self, [fields, last_value]: [&str; 2], finish: &str, out: &mut Vec<u8>) {
+        let choice = [r#"[{"index":0,"delta":{"#, fields, last_value, r#"},"finish_reason":"#, finish, "}]}"];
+        sse::write(out, "", [&*self.opening].into_iter().chain(choice));
     }
 }

@@ -6,7 +6,7 @@ use crate::{
     types::{FinishReason, ToolCall},
     wire::{
         Billing, Delta,
-        answer::Glance,
+        answer::{Glance, Holes},
         json_text::{Raw, Text, parse, text},
     },
 };
@@ -57,25 +57,31 @@ impl<'a> Frame<'a> {
         let early = || Billing::read(self.message.as_ref()?.usage).map(|billing| Billing { is_early: true, ..billing });
         Billing::read(self.usage).or_else(early)
     }
+
+    fn piece(&self) -> Raw<'a> {
+        let block = self.delta.as_ref().or(self.content_block.as_ref())?;
+        block.text.or(block.thinking).or(block.partial_json).or(block.name)
+    }
+
+    fn holes(&self) -> Holes<'a> {
+        let is_plain = self.kind() == "content_block_delta"
+            && self.content_block.is_none()
+            && self.stop_reason().is_none()
+            && self.billing().is_none();
+        [self.piece().filter(|piece| is_plain && piece.get().starts_with('"')), None, None]
+    }
 }
 
 pub(in crate::wire) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
     let frame: Frame = parse(data)?;
-    let block = frame.delta.as_ref().or(frame.content_block.as_ref());
-    let piece = block.and_then(|block| block.text.or(block.thinking).or(block.partial_json).or(block.name));
-    let content = piece.map_or(0, |piece| piece.get().len().saturating_sub(2));
     Ok(Glance {
-        content,
+        content: frame.piece().map_or(0, |piece| piece.get().len().saturating_sub(2)),
         finishes: frame.stop_reason().is_some().into(),
         is_end: frame.kind() == "message_stop",
         is_error: frame.error.is_some() || frame.kind() == "error",
         is_reply: frame.content.is_some(),
         billing: frame.billing(),
-        holes: [
-            piece.filter(|piece| frame.kind() == "content_block_delta" && piece.get().starts_with('"')),
-            None,
-            None,
-        ],
+        holes: frame.holes(),
         ..Glance::default()
     })
 }
@@ -88,7 +94,7 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
-    pub fn decode(&mut self, data: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
+    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Holes<'a>> {
         let frame: Frame = parse(data)?;
         if let Some(message) = frame.message.as_deref().or(frame.content.as_ref().map(|_| &frame)) {
             out.extend([Delta::Start { id: text(message.id)?, model: text(message.model)? }]);
@@ -109,7 +115,7 @@ impl Decoder {
         if let Some(billing) = frame.billing() {
             out.extend([Delta::Usage(self.billing.insert(billing.after(self.billing)).usage)]);
         }
-        Ok(())
+        Ok(frame.holes())
     }
 
     fn block(&mut self, at: Option<u64>, block: &Block, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {

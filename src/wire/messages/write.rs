@@ -9,7 +9,7 @@ use crate::{
     types::{FinishReason, Usage},
     wire::{
         Answer, Delta,
-        json_text::{Fields, arguments_object, list, quoted},
+        json_text::{Fields, arguments_object, quoted},
         sse, tool_ids,
     },
 };
@@ -35,11 +35,11 @@ fn counts(usage: &Usage) -> String {
     )
 }
 
-fn message(id: &str, model: &str, content: &str, stop_reason: Option<&str>, usage: &Usage) -> String {
+fn message(id: &str, model: &str, content: &[String], stop_reason: Option<&str>, usage: &Usage) -> String {
     let head = Fields::new().with("id", &quoted(id)).with("type", r#""message""#).with("role", r#""assistant""#);
     let body = head
         .with("model", &quoted(model))
-        .with("content", content)
+        .with_list("content", content)
         .with("stop_reason", &json!(stop_reason).to_string());
     body.with("stop_sequence", "null").with("usage", &counts(usage)).end()
 }
@@ -65,7 +65,7 @@ pub(in crate::wire) fn reply(answer: &Answer) -> serde_json::Result<Bytes> {
         blocks.push(tool_use(&call.id, &call.name, input));
     }
     let stop = stop_reason(answer.finish.as_ref(), !answer.tool_calls.is_empty(), !answer.refusal.is_empty());
-    Ok(message(&answer.id, &answer.model, &list(&blocks), Some(stop), &answer.usage.unwrap_or_default()).into())
+    Ok(message(&answer.id, &answer.model, &blocks, Some(stop), &answer.usage.unwrap_or_default()).into())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,12 +88,13 @@ pub(crate) struct Encoder {
 }
 
 fn event(out: &mut Vec<u8>, kind: &str, fields: impl FnOnce(Fields) -> Fields) {
-    sse::write(out, kind, &fields(Fields::of_type(kind)).end());
+    sse::write(out, kind, [&*fields(Fields::of_type(kind)).end()]);
 }
 
 fn change(out: &mut Vec<u8>, block: usize, kind: &str, field: &str, text: &str) {
-    let delta = Fields::of_type(kind).with(field, &quoted(text)).end();
-    event(out, "content_block_delta", |fields| fields.with("index", &block.to_string()).with("delta", &delta));
+    let delta = [r#","delta":{"type":""#, kind, r#"",""#, field, r#"":"#, &quoted(text), "}}"];
+    let opening = [r#"{"type":"content_block_delta","index":"#, &block.to_string()];
+    sse::write(out, "content_block_delta", opening.into_iter().chain(delta));
 }
 
 impl Encoder {
@@ -137,7 +138,7 @@ impl Encoder {
 
     fn start(&mut self, id: &str, model: &str, out: &mut Vec<u8>) {
         if !std::mem::replace(&mut self.has_started, true) {
-            event(out, "message_start", |fields| fields.with("message", &message(id, model, "[]", None, &self.usage)));
+            event(out, "message_start", |fields| fields.with("message", &message(id, model, &[], None, &self.usage)));
         }
     }
 

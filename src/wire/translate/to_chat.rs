@@ -8,10 +8,13 @@ use crate::{
     config::{Preset, Reasoning},
     wire::{
         Object,
-        json_text::{Fields, Raw, Text, list, quoted},
+        json_text::{Fields, Raw, Text, quoted},
         outgoing::{Changes, Lacks, lacks},
     },
 };
+
+/// Stands between texts that have to become one.
+const BLANK_LINE: &str = r"\n\n";
 
 #[derive(Deserialize)]
 #[serde(bound = "'de: 'a")]
@@ -69,15 +72,11 @@ fn raw(value: Raw<'_>) -> Option<&str> {
 #[derive(Default)]
 struct Sorted<'a> {
     texts: Vec<&'a str>,
-    /// The texts again, with images and files in their places.
-    parts: Vec<String>,
+    /// Images and files, each with the number of texts before it.
+    media: Vec<(usize, String)>,
     thoughts: Vec<&'a str>,
     calls: Vec<String>,
     results: Vec<String>,
-}
-
-fn joined(texts: &[&str]) -> String {
-    format!("\"{}\"", texts.join("\\n\\n"))
 }
 
 pub(in crate::wire) fn to_chat(body: &Object, preset: &Preset, changes: &mut Changes) -> Result<String, Lacks> {
@@ -86,13 +85,13 @@ pub(in crate::wire) fn to_chat(body: &Object, preset: &Preset, changes: &mut Cha
         out = match name {
             "model" | "stream" | "max_tokens" | "temperature" | "top_p" => out.with(name, value),
             "stop_sequences" => out.with("stop", value),
-            "messages" => out.with(name, &conversation(body.get("system"), value, preset, changes)?),
+            "messages" => out.with_list(name, &conversation(body.get("system"), value, preset, changes)?),
             "tools" => {
                 let tools = serde_json::from_str::<Vec<Block>>(value)?
                     .iter()
                     .map(|one| tool(one, changes))
                     .collect::<Result<Vec<_>, _>>()?;
-                out.with_any(name, (!tools.is_empty()).then(|| list(&tools)))
+                out.with_any_list(name, &tools)
             }
             "tool_choice" => tool_choice(out, &serde_json::from_str(value)?),
             "container" | "mcp_servers" | "inference_geo" => return lacks(format!("`{name}`")),
@@ -149,7 +148,7 @@ fn tool_choice(out: Fields, choice: &Block) -> Fields {
         .with_any("parallel_tool_calls", (choice.disable_parallel_tool_use == Some(true)).then_some("false"))
 }
 
-fn conversation(system: Raw, messages: &str, preset: &Preset, changes: &mut Changes) -> Result<String, Lacks> {
+fn conversation(system: Raw, messages: &str, preset: &Preset, changes: &mut Changes) -> Result<Vec<String>, Lacks> {
     let turns: Vec<Turn> = serde_json::from_str(messages)?;
     if turns.last().is_some_and(|turn| turn.role.0 == "assistant") {
         return lacks("a prefilled assistant turn");
@@ -160,32 +159,45 @@ fn conversation(system: Raw, messages: &str, preset: &Preset, changes: &mut Chan
         let mut sorted = Sorted::default();
         sort(turn.content, &mut sorted, changes)?;
         out.append(&mut sorted.results);
-        if sorted.parts.is_empty() && sorted.calls.is_empty() {
-            continue;
-        }
-        let content = match sorted.parts.len() {
-            0 => "null".into(),
-            parts if parts == sorted.texts.len() => joined(&sorted.texts),
-            _ => list(&sorted.parts),
+        let Sorted { texts, media, thoughts, calls, .. } = sorted;
+        let message = Fields::new().with("role", &quoted(&turn.role.0));
+        let mut message = match (texts.is_empty(), media.is_empty()) {
+            (true, true) if calls.is_empty() => continue,
+            (true, true) => message.with("content", "null"),
+            (false, true) => message.with_string("content", &texts, BLANK_LINE),
+            (_, false) => message.with_list("content", &parts(&texts, media)),
         };
-        let replays_thoughts = preset.reasoning == Reasoning::RequiredWithToolCalls;
-        if !sorted.thoughts.is_empty() && !replays_thoughts {
-            changes.note("messages[].thinking");
+        match preset.reasoning {
+            _ if thoughts.is_empty() => {}
+            Reasoning::RequiredWithToolCalls => {
+                message = message.with_string("reasoning_content", &thoughts, BLANK_LINE)
+            }
+            _ => changes.note("messages[].thinking"),
         }
-        let message = Fields::new().with("role", &quoted(&turn.role.0)).with("content", &content);
-        let message = message.with_any(
-            "reasoning_content",
-            (replays_thoughts && !sorted.thoughts.is_empty()).then(|| joined(&sorted.thoughts)),
-        );
-        out.push(message.with_any("tool_calls", (!sorted.calls.is_empty()).then(|| list(&sorted.calls))).end());
+        out.push(message.with_any_list("tool_calls", &calls).end());
     }
-    Ok(list(&out))
+    Ok(out)
+}
+
+/// Texts and media in their first order.
+fn parts(texts: &[&str], media: Vec<(usize, String)>) -> Vec<String> {
+    let text_part = |text: &&str| Fields::of_type("text").with_string("text", &[text], "").end();
+    let (mut parts, mut taken) = (Vec::new(), 0);
+    for (texts_before, part) in media {
+        parts.extend(texts[taken..texts_before].iter().map(text_part).chain([part]));
+        taken = texts_before;
+    }
+    parts.extend(texts[taken..].iter().map(text_part));
+    parts
 }
 
 impl<'a> Sorted<'a> {
     fn add_text(&mut self, text: &'a str) {
         self.texts.push(inside(text));
-        self.parts.push(Fields::of_type("text").with("text", text).end());
+    }
+
+    fn add_media(&mut self, part: Fields) {
+        self.media.push((self.texts.len(), part.end()));
     }
 }
 
@@ -236,7 +248,7 @@ fn tool_result<'a>(result: &Block<'a>, into: &mut Sorted<'a>, changes: &mut Chan
         }
     }
     let message = Fields::new().with("role", r#""tool""#).with_any("tool_call_id", raw(result.tool_use_id));
-    into.results.push(message.with("content", &joined(&own.texts)).end());
+    into.results.push(message.with_string("content", &own.texts, BLANK_LINE).end());
     Ok(())
 }
 
@@ -249,20 +261,20 @@ fn plain<'a>(block: &Block<'a>, into: &mut Sorted<'a>) -> Result<(), Lacks> {
     }
     let source = block.source.as_ref();
     let field = |pick: fn(&Source<'a>) -> Raw<'a>| source.and_then(pick).map_or(r#""""#, RawValue::get);
-    let inline = || {
-        format!("\"data:{};base64,{}\"", inside(field(|source| source.media_type)), inside(field(|source| source.data)))
-    };
-    let image = |url: &str| Fields::of_type("image_url").with("image_url", &Fields::new().with("url", url).end()).end();
+    let inline = ["data:", inside(field(|source| source.media_type)), ";base64,", inside(field(|source| source.data))];
+    let image = |link: Fields| Fields::of_type("image_url").with("image_url", &link.end());
     match (block.kind(), source.map_or("", |source| &source.kind.0)) {
         ("text", _) => into.add_text(raw(block.text).unwrap_or(r#""""#)),
-        ("image", "base64") => into.parts.push(image(&inline())),
-        ("image", "url") => into.parts.push(image(field(|source| source.url))),
+        ("image", "base64") => into.add_media(image(Fields::new().with_string("url", &inline, ""))),
+        ("image", "url") => into.add_media(image(Fields::new().with("url", field(|source| source.url)))),
         ("document", "text") => into.add_text(field(|source| source.data)),
         ("document", "base64") => {
-            let file = Fields::new()
-                .with("filename", raw(block.title).unwrap_or(r#""document.pdf""#))
-                .with("file_data", &inline());
-            into.parts.push(Fields::of_type("file").with("file", &file.end()).end());
+            let file = Fields::new().with("filename", raw(block.title).unwrap_or(r#""document.pdf""#)).with_string(
+                "file_data",
+                &inline,
+                "",
+            );
+            into.add_media(Fields::of_type("file").with("file", &file.end()));
         }
         ("image" | "document", _) => return lacks("a file id, or a document by its link"),
         _ => return lacks("a content block of this type"),

@@ -8,7 +8,7 @@ use crate::{
     wire::{
         Object,
         dialect::refuse_lacking,
-        json_text::{Fields, Raw, Text, arguments_object, list, quoted, text},
+        json_text::{Fields, Raw, Text, arguments_object, quoted, text},
         outgoing::{Changes, Lacks, lacks},
         tool_ids,
     },
@@ -81,10 +81,10 @@ pub(in crate::wire) fn to_messages(body: &Object, model: &str, changes: &mut Cha
         out = match name {
             "model" | "stream" => out.with(name, value),
             "messages" => conversation(out, value, changes)?,
-            "tools" => out.with(
-                name,
-                &list(&serde_json::from_str::<Vec<Tool>>(value)?.iter().map(tool).collect::<Result<Vec<_>, _>>()?),
-            ),
+            "tools" => {
+                let tools: Vec<Tool> = serde_json::from_str(value)?;
+                out.with_list(name, &tools.iter().map(tool).collect::<Result<Vec<_>, _>>()?)
+            }
             "stop" => out.with("stop_sequences", &stop_sequences(value)?),
             "temperature" if takes_sampling(model) => {
                 out.with(name, if serde_json::from_str::<f64>(value)? > 1.0 { "1" } else { value })
@@ -197,7 +197,7 @@ fn conversation(out: Fields, messages: &str, changes: &mut Changes) -> Result<Fi
             "user" => "user",
             "tool" => {
                 let result = Fields::of_type("tool_result").with("tool_use_id", &id(message.tool_call_id)?);
-                content = vec![result.with_any("content", (!content.is_empty()).then(|| list(&content))).end()];
+                content = vec![result.with_any_list("content", &content).end()];
                 "user"
             }
             "assistant" => {
@@ -222,10 +222,10 @@ fn conversation(out: Fields, messages: &str, changes: &mut Changes) -> Result<Fi
         return lacks("a conversation that ends in the assistant's turn");
     }
     let turn = |(role, blocks): (&str, Vec<String>)| {
-        Fields::new().with("role", &quoted(role)).with("content", &list(&blocks)).end()
+        Fields::new().with_string("role", &[role], "").with_list("content", &blocks).end()
     };
     let turns: Vec<String> = turns.into_iter().map(turn).collect();
-    Ok(out.with_any("system", (!system.is_empty()).then(|| list(&system))).with("messages", &list(&turns)))
+    Ok(out.with_any_list("system", &system).with_list("messages", &turns))
 }
 
 fn id(id: Raw) -> Result<String, Lacks> {
@@ -245,9 +245,7 @@ fn tool_use(call: &Tool) -> Result<String, Lacks> {
 }
 
 fn blocks(content: Raw) -> Result<Vec<String>, Lacks> {
-    let text_block = |text: &str| {
-        (!inside(text).replace("\\n", "").trim().is_empty()).then(|| Fields::of_type("text").with("text", text))
-    };
+    let text_block = |text: &str| (!is_blank(inside(text))).then(|| Fields::of_type("text").with("text", text));
     let parts = match Content::<Part>::read(content)? {
         Content::Text(text) => return Ok(text_block(text).map(Fields::end).into_iter().collect()),
         Content::Parts(parts) => parts,
@@ -271,10 +269,18 @@ fn blocks(content: Raw) -> Result<Vec<String>, Lacks> {
     Ok(blocks)
 }
 
+/// Messages rejects a text that is only white space. `text` is still escaped.
+fn is_blank(mut text: &str) -> bool {
+    while let Some(rest) = ["\\n", "\\r", "\\t"].iter().find_map(|escape| text.trim_start().strip_prefix(escape)) {
+        text = rest;
+    }
+    text.trim_start().is_empty()
+}
+
 fn source(url: &str) -> String {
     match inside(url).strip_prefix("data:").and_then(|rest| rest.split_once(";base64,")) {
         Some((kind, data)) => {
-            Fields::of_type("base64").with("media_type", &format!("\"{kind}\"")).with("data", &format!("\"{data}\""))
+            Fields::of_type("base64").with_string("media_type", &[kind], "").with_string("data", &[data], "")
         }
         None => Fields::of_type("url").with("url", url),
     }

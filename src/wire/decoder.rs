@@ -1,0 +1,66 @@
+//! Turns a reply, or a stream's events, into the steps of an answer, whatever the API.
+
+use super::{Delta, answer::Holes, chat, json_text::parse, messages, responses, sse, stencil::Stencil};
+use crate::types::Api;
+
+#[derive(Debug)]
+pub(crate) struct Decoder {
+    protocol: Protocol,
+    stencil: Stencil,
+    /// The step of the event that the stencil was cut from. An event that fits is that step with another text.
+    model: Option<Delta>,
+}
+
+#[derive(Debug)]
+enum Protocol {
+    Chat(chat::Decoder),
+    Messages(messages::Decoder),
+    Responses(responses::Decoder),
+}
+
+impl Decoder {
+    pub fn new(api: Api) -> Self {
+        let protocol = match api {
+            Api::Chat | Api::Embeddings => Protocol::Chat(Default::default()),
+            Api::Messages => Protocol::Messages(Default::default()),
+            Api::Responses => Protocol::Responses(Default::default()),
+        };
+        Self { protocol, stencil: Stencil::default(), model: None }
+    }
+
+    /// Decodes a plain reply, or one event's data.
+    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Holes<'a>> {
+        match &mut self.protocol {
+            _ if data.trim_ascii() == b"[DONE]" => Ok(Holes::default()),
+            Protocol::Chat(decoder) => decoder.decode(data, out),
+            Protocol::Messages(decoder) => decoder.decode(data, out),
+            Protocol::Responses(decoder) => decoder.decode(data, out),
+        }
+    }
+
+    /// Decodes a run of whole events.
+    pub fn decode_run(&mut self, mut run: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
+        loop {
+            if let Some(model) = &self.model
+                && let Some(fit) = self.stencil.fit(run).filter(|fit| fit.content_length() > 0)
+            {
+                out.extend([model.with_piece(parse(fit.content)?)]);
+                run = &run[fit.length..];
+                continue;
+            }
+            let Some(event) = sse::events(run).next() else { return Ok(()) };
+            run = &run[event.raw.len()..];
+            if !event.is_keep_alive() {
+                let mut steps = Vec::new();
+                let holes = self.decode(&event.data, &mut steps)?;
+                self.stencil.cut(&event, holes);
+                let has_text = holes[0].is_some_and(|content| content.get().len() > 2);
+                self.model = match &steps[..] {
+                    [only] if has_text && only.is_piece() => Some(only.with_piece(String::new())),
+                    _ => None,
+                };
+                out.extend(steps);
+            }
+        }
+    }
+}
