@@ -11,7 +11,7 @@ use super::*;
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const PLAIN: &str = r#"{"model":"chat","messages":[{"role":"user","content":"Hi"}]}"#;
-const STREAMED: &str = r#"{"model":"chat","messages":[],"stream":true}"#;
+pub const STREAMED: &str = r#"{"model":"chat","messages":[],"stream":true}"#;
 
 pub struct Response {
     pub status: u16,

@@ -1,5 +1,7 @@
 //! The library, the gateway and the command, over real sockets on loopback.
 
+#[cfg(target_os = "linux")]
+mod abuse;
 mod batch;
 mod command;
 mod endpoints;
