@@ -55,6 +55,13 @@ pub use {
     types::{Job, JobState},
 };
 
+/// The checks that the programs in `fuzz/` run.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use crate::{cli::batch::fuzzing::batch, store::ledger, wire::fuzzing::*};
+}
+
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
-struct ReadmeSamples;
+#[doc = include_str!("../docs/migrating.md")]
+struct DocSamples;

@@ -1,7 +1,7 @@
 //! The `understudy` command. Results go to stdout, and everything else to stderr.
 
 mod ask;
-mod batch;
+pub(crate) mod batch;
 mod check;
 mod demo;
 mod init;

@@ -166,14 +166,26 @@ impl LedgerFile {
     }
 }
 
-fn replace(path: &Path, book: &Book) -> io::Result<(File, u64)> {
+fn whole(book: &Book) -> io::Result<Vec<u8>> {
     let header = serde_json::to_vec(&Header { understudy_ledger: FORMAT, rows: book.0.len() })?;
-    let (bytes, draft) = ([header, b"\n".to_vec(), lines(book)?].concat(), path.with_added_extension("new"));
+    Ok([header, b"\n".to_vec(), lines(book)?].concat())
+}
+
+fn replace(path: &Path, book: &Book) -> io::Result<(File, u64)> {
+    let (bytes, draft) = (whole(book)?, path.with_added_extension("new"));
     let mut file = File::create(&draft)?;
     file.write_all(&bytes)?;
     file.sync_all()?;
     fs::rename(draft, path)?;
     Ok((file, bytes.len() as u64))
+}
+
+/// Any bytes are refused, or else give a book that can be reported and that is the same once it is written again.
+#[cfg(fuzzing)]
+pub fn ledger(data: &[u8]) {
+    let Ok(book) = parse(data) else { return };
+    assert!(serde_json::to_vec(&book.report()).is_ok());
+    assert_eq!(parse(&whole(&book).unwrap()), Ok(book));
 }
 
 #[cfg(test)]

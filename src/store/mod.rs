@@ -18,6 +18,8 @@ pub(crate) use book::{Entry, Kind};
 pub(crate) use buffers::{Buffers, Held};
 pub(crate) use cache::{Cache, Copy, Key as CacheKey, Lead, Lookup};
 pub(crate) use ledger::Ledger;
+#[cfg(fuzzing)]
+pub use ledger_file::ledger;
 pub(crate) use prices::{Prices, Tariff};
 
 const DAY: u64 = 24 * 60 * 60;

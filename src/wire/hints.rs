@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Head;
 
 /// A mistaken hint must not take a provider out for days.
-const LONGEST: Duration = Duration::from_hours(1);
+pub(super) const LONGEST: Duration = Duration::from_hours(1);
 /// For a spent quota whose reset is not given.
 const BRIEF: Duration = Duration::from_secs(1);
 

@@ -8,6 +8,8 @@ pub(crate) mod codec;
 mod continuation;
 mod decoder;
 mod dialect;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod hints;
 mod json_text;
 mod judge;

@@ -1,6 +1,8 @@
 //! `understudy batch`: a file of requests in, and a file of answers out, which is also the record of what is done.
 
 mod estimate;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod input;
 mod output;
 mod progress;
