@@ -26,6 +26,8 @@ use crate::{Config, ConfigError, Understudy, actors::Prepared, store::lock};
 
 /// Longer than the pools of SDKs and load balancers keep a connection, so that we are not the ones to close it.
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
+/// What a few reads from a provider bring leaves in one write.
+const WRITE_BUFFER: usize = 64 << 10;
 /// Seconds for finished answers to leave our buffers once the actors have stopped.
 const FLUSH_SECONDS: u64 = 5;
 
@@ -104,6 +106,7 @@ impl Gateway {
             .backlog(4096)
             .keep_alive(KEEP_ALIVE)
             .tcp_nodelay(true)
+            .h1_write_buffer_size(WRITE_BUFFER)
             // Otherwise a client's disconnect would not cancel its upstream call.
             .h1_allow_half_closed(false)
             .shutdown_timeout(FLUSH_SECONDS)

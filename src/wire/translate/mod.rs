@@ -7,10 +7,9 @@
 mod tests;
 mod to_chat;
 mod to_messages;
+mod view;
 
 use bytes::Bytes;
-use serde::Deserialize;
-use serde_json::value::RawValue;
 pub(super) use to_chat::to_chat;
 pub(super) use to_messages::to_messages;
 
@@ -63,26 +62,4 @@ impl Translator {
         self.encoder.end(&mut out);
         out.into()
     }
-}
-
-/// Content in either protocol: a string, or a list of parts.
-enum Content<'a, P> {
-    /// As JSON text.
-    Text(&'a str),
-    Parts(Vec<P>),
-}
-
-impl<'a, P: Deserialize<'a>> Content<'a, P> {
-    fn read(content: Option<&'a RawValue>) -> serde_json::Result<Self> {
-        match content.map(RawValue::get) {
-            None => Ok(Self::Parts(Vec::new())),
-            Some(text) if text.starts_with('"') => Ok(Self::Text(text)),
-            Some(parts) => serde_json::from_str(parts).map(Self::Parts),
-        }
-    }
-}
-
-/// A JSON string's text between its quotes, escapes and all.
-fn inside(string: &str) -> &str {
-    string.strip_prefix('"').and_then(|string| string.strip_suffix('"')).unwrap_or_default()
 }

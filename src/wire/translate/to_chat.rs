@@ -1,72 +1,17 @@
 //! A Messages request as a Chat Completions request.
 
-use serde::Deserialize;
-use serde_json::{Value, value::RawValue};
-
-use super::{Content, inside};
+use super::view::{Content, View, inside};
 use crate::{
     config::{Preset, Reasoning},
     wire::{
         Object,
-        json_text::{Fields, Raw, Text, quoted},
+        json_text::{Fields, quoted},
         outgoing::{Changes, Lacks, lacks},
     },
 };
 
 /// Stands between texts that have to become one.
 const BLANK_LINE: &str = r"\n\n";
-
-#[derive(Deserialize)]
-#[serde(bound = "'de: 'a")]
-struct Turn<'a> {
-    role: Text<'a>,
-    content: Raw<'a>,
-}
-
-/// A block of content, a tool, or a choice of one.
-#[derive(Deserialize)]
-#[serde(bound = "'de: 'a")]
-struct Block<'a> {
-    #[serde(rename = "type")]
-    kind: Option<Text<'a>>,
-    text: Raw<'a>,
-    thinking: Raw<'a>,
-    source: Option<Source<'a>>,
-    title: Raw<'a>,
-    context: Raw<'a>,
-    citations: Option<Value>,
-    id: Raw<'a>,
-    name: Raw<'a>,
-    input: Raw<'a>,
-    tool_use_id: Raw<'a>,
-    content: Raw<'a>,
-    is_error: Option<bool>,
-    description: Raw<'a>,
-    input_schema: Raw<'a>,
-    strict: Raw<'a>,
-    disable_parallel_tool_use: Option<bool>,
-    cache_control: Raw<'a>,
-}
-
-#[derive(Deserialize)]
-#[serde(bound = "'de: 'a")]
-struct Source<'a> {
-    #[serde(rename = "type")]
-    kind: Text<'a>,
-    media_type: Raw<'a>,
-    data: Raw<'a>,
-    url: Raw<'a>,
-}
-
-impl Block<'_> {
-    fn kind(&self) -> &str {
-        self.kind.as_ref().map_or("", |kind| &kind.0)
-    }
-}
-
-fn raw(value: Raw<'_>) -> Option<&str> {
-    value.map(RawValue::get)
-}
 
 /// A turn's content, sorted into what Chat Completions keeps apart. Texts are JSON text between its quotes.
 #[derive(Default)]
@@ -85,15 +30,13 @@ pub(in crate::wire) fn to_chat(body: &Object, preset: &Preset, changes: &mut Cha
         out = match name {
             "model" | "stream" | "max_tokens" | "temperature" | "top_p" => out.with(name, value),
             "stop_sequences" => out.with("stop", value),
-            "messages" => out.with_list(name, &conversation(body.get("system"), value, preset, changes)?),
+            "messages" => out.with_list(name, &conversation(body.text("system"), value, preset, changes)?),
             "tools" => {
-                let tools = serde_json::from_str::<Vec<Block>>(value)?
-                    .iter()
-                    .map(|one| tool(one, changes))
-                    .collect::<Result<Vec<_>, _>>()?;
+                let tools =
+                    View::each_of(value)?.iter().map(|one| tool(one, changes)).collect::<Result<Vec<_>, _>>()?;
                 out.with_any_list(name, &tools)
             }
-            "tool_choice" => tool_choice(out, &serde_json::from_str(value)?),
+            "tool_choice" => tool_choice(out, &View::of(value)?)?,
             "container" | "mcp_servers" | "inference_geo" => return lacks(format!("`{name}`")),
             "system" | "thinking" | "output_config" | "output_format" => out,
             hint => {
@@ -126,41 +69,54 @@ fn effort(body: &Object, config: &Object, changes: &mut Changes) -> Option<&'sta
     }
 }
 
-fn tool(tool: &Block, changes: &mut Changes) -> Result<String, Lacks> {
-    if !matches!(tool.kind(), "" | "custom") {
+fn note_cache_control(object: &View, changes: &mut Changes) {
+    if object.has("cache_control") {
+        changes.note("cache_control");
+    }
+}
+
+fn tool(tool: &View, changes: &mut Changes) -> Result<String, Lacks> {
+    if !matches!(&*tool.string("type")?, "" | "custom") {
         return lacks("a tool that Anthropic hosts or defines");
     }
-    tool.cache_control.inspect(|_| changes.note("cache_control"));
-    let described = Fields::new().with_any("name", raw(tool.name)).with_any("description", raw(tool.description));
-    let function = described.with_any("parameters", raw(tool.input_schema)).with_any("strict", raw(tool.strict));
+    note_cache_control(tool, changes);
+    let described = Fields::new().with_any("name", tool.get("name")).with_any("description", tool.get("description"));
+    let function = described.with_any("parameters", tool.get("input_schema")).with_any("strict", tool.get("strict"));
     Ok(Fields::of_type("function").with("function", &function.end()).end())
 }
 
-fn tool_choice(out: Fields, choice: &Block) -> Fields {
-    let chosen = match choice.kind() {
-        "tool" => {
-            Fields::of_type("function").with("function", &Fields::new().with_any("name", raw(choice.name)).end()).end()
-        }
+fn tool_choice(out: Fields, choice: &View) -> Result<Fields, Lacks> {
+    let chosen = match &*choice.string("type")? {
+        "tool" => Fields::of_type("function")
+            .with("function", &Fields::new().with_any("name", choice.get("name")).end())
+            .end(),
         "any" => quoted("required"),
         other => quoted(other),
     };
-    out.with("tool_choice", &chosen)
-        .with_any("parallel_tool_calls", (choice.disable_parallel_tool_use == Some(true)).then_some("false"))
+    let is_serial = choice.is_true("disable_parallel_tool_use");
+    Ok(out.with("tool_choice", &chosen).with_any("parallel_tool_calls", is_serial.then_some("false")))
 }
 
-fn conversation(system: Raw, messages: &str, preset: &Preset, changes: &mut Changes) -> Result<Vec<String>, Lacks> {
-    let turns: Vec<Turn> = serde_json::from_str(messages)?;
-    if turns.last().is_some_and(|turn| turn.role.0 == "assistant") {
+fn conversation(
+    system: Option<&str>,
+    messages: &str,
+    preset: &Preset,
+    changes: &mut Changes,
+) -> Result<Vec<String>, Lacks> {
+    let mut turns = Vec::from_iter(system.map(|_| ("system".into(), system)));
+    for turn in View::each_of(messages)? {
+        turns.push((turn.string("role")?, turn.get("content")));
+    }
+    if turns.last().is_some_and(|(role, _)| role == "assistant") {
         return lacks("a prefilled assistant turn");
     }
-    let system = system.map(|_| Turn { role: Text("system".into()), content: system });
     let mut out = Vec::new();
-    for turn in system.iter().chain(&turns) {
+    for (role, content) in turns {
         let mut sorted = Sorted::default();
-        sort(turn.content, &mut sorted, changes)?;
+        sort(content, &mut sorted, changes)?;
         out.append(&mut sorted.results);
         let Sorted { texts, media, thoughts, calls, .. } = sorted;
-        let message = Fields::new().with("role", &quoted(&turn.role.0));
+        let message = Fields::new().with("role", &quoted(&role));
         let mut message = match (texts.is_empty(), media.is_empty()) {
             (true, true) if calls.is_empty() => continue,
             (true, true) => message.with("content", "null"),
@@ -201,8 +157,8 @@ impl<'a> Sorted<'a> {
     }
 }
 
-fn sort<'a>(content: Raw<'a>, into: &mut Sorted<'a>, changes: &mut Changes) -> Result<(), Lacks> {
-    let blocks = match Content::<Block>::read(content)? {
+fn sort<'a>(content: Option<&'a str>, into: &mut Sorted<'a>, changes: &mut Changes) -> Result<(), Lacks> {
+    let blocks = match Content::read(content)? {
         Content::Text(text) => {
             into.add_text(text);
             return Ok(());
@@ -210,21 +166,10 @@ fn sort<'a>(content: Raw<'a>, into: &mut Sorted<'a>, changes: &mut Changes) -> R
         Content::Parts(blocks) => blocks,
     };
     for block in blocks {
-        block.cache_control.inspect(|_| changes.note("cache_control"));
-        match block.kind() {
-            "thinking" | "redacted_thinking" => into.thoughts.push(inside(raw(block.thinking).unwrap_or_default())),
-            "tool_use" => {
-                let function = Fields::new()
-                    .with_any("name", raw(block.name))
-                    .with("arguments", &quoted(raw(block.input).unwrap_or("{}")));
-                into.calls.push(
-                    Fields::new()
-                        .with_any("id", raw(block.id))
-                        .with("type", r#""function""#)
-                        .with("function", &function.end())
-                        .end(),
-                );
-            }
+        note_cache_control(&block, changes);
+        match &*block.string("type")? {
+            "thinking" | "redacted_thinking" => into.thoughts.push(inside(block.get("thinking").unwrap_or_default())),
+            "tool_use" => into.calls.push(tool_call(&block)),
             "tool_result" => tool_result(&block, into, changes)?,
             _ => plain(&block, into)?,
         }
@@ -232,49 +177,53 @@ fn sort<'a>(content: Raw<'a>, into: &mut Sorted<'a>, changes: &mut Changes) -> R
     Ok(())
 }
 
+fn tool_call(tool_use: &View) -> String {
+    let arguments = quoted(tool_use.get("input").unwrap_or("{}"));
+    let function = Fields::new().with_any("name", tool_use.get("name")).with("arguments", &arguments);
+    let call = Fields::new().with_any("id", tool_use.get("id")).with("type", r#""function""#);
+    call.with("function", &function.end()).end()
+}
+
 /// A tool's message holds text only, so its images follow in the user's turn.
-fn tool_result<'a>(result: &Block<'a>, into: &mut Sorted<'a>, changes: &mut Changes) -> Result<(), Lacks> {
+fn tool_result<'a>(result: &View<'a>, into: &mut Sorted<'a>, changes: &mut Changes) -> Result<(), Lacks> {
     let mut own = Sorted::default();
-    if result.is_error == Some(true) {
+    if result.is_true("is_error") {
         own.add_text(r#""The tool failed.""#);
     }
-    match Content::<Block>::read(result.content)? {
+    match Content::read(result.get("content"))? {
         Content::Text(text) => own.add_text(text),
         Content::Parts(blocks) => {
             for block in blocks {
-                block.cache_control.inspect(|_| changes.note("cache_control"));
-                plain(&block, if block.kind() == "text" { &mut own } else { into })?;
+                note_cache_control(&block, changes);
+                plain(&block, if block.string("type")? == "text" { &mut own } else { into })?;
             }
         }
     }
-    let message = Fields::new().with("role", r#""tool""#).with_any("tool_call_id", raw(result.tool_use_id));
+    let message = Fields::new().with("role", r#""tool""#).with_any("tool_call_id", result.get("tool_use_id"));
     into.results.push(message.with_string("content", &own.texts, BLANK_LINE).end());
     Ok(())
 }
 
-fn plain<'a>(block: &Block<'a>, into: &mut Sorted<'a>) -> Result<(), Lacks> {
-    if block.citations.as_ref().is_some_and(|citations| citations["enabled"] == true) {
+fn plain<'a>(block: &View<'a>, into: &mut Sorted<'a>) -> Result<(), Lacks> {
+    // On a text they are a list, of what an earlier answer cited.
+    if block.child("citations").is_ok_and(|citations| citations.is_true("enabled")) {
         return lacks("citations");
     }
-    if block.kind() == "document" {
-        [block.title, block.context].into_iter().filter_map(raw).for_each(|text| into.add_text(text));
+    let (kind, source) = (block.string("type")?, block.child("source")?);
+    if kind == "document" {
+        ["title", "context"].into_iter().filter_map(|name| block.get(name)).for_each(|text| into.add_text(text));
     }
-    let source = block.source.as_ref();
-    let field = |pick: fn(&Source<'a>) -> Raw<'a>| source.and_then(pick).map_or(r#""""#, RawValue::get);
-    let inline = ["data:", inside(field(|source| source.media_type)), ";base64,", inside(field(|source| source.data))];
+    let field = |name| source.get(name).unwrap_or(r#""""#);
+    let inline = ["data:", inside(field("media_type")), ";base64,", inside(field("data"))];
     let image = |link: Fields| Fields::of_type("image_url").with("image_url", &link.end());
-    match (block.kind(), source.map_or("", |source| &source.kind.0)) {
-        ("text", _) => into.add_text(raw(block.text).unwrap_or(r#""""#)),
+    match (&*kind, &*source.string("type")?) {
+        ("text", _) => into.add_text(block.get("text").unwrap_or(r#""""#)),
         ("image", "base64") => into.add_media(image(Fields::new().with_string("url", &inline, ""))),
-        ("image", "url") => into.add_media(image(Fields::new().with("url", field(|source| source.url)))),
-        ("document", "text") => into.add_text(field(|source| source.data)),
+        ("image", "url") => into.add_media(image(Fields::new().with("url", field("url")))),
+        ("document", "text") => into.add_text(field("data")),
         ("document", "base64") => {
-            let file = Fields::new().with("filename", raw(block.title).unwrap_or(r#""document.pdf""#)).with_string(
-                "file_data",
-                &inline,
-                "",
-            );
-            into.add_media(Fields::of_type("file").with("file", &file.end()));
+            let file = Fields::new().with("filename", block.get("title").unwrap_or(r#""document.pdf""#));
+            into.add_media(Fields::of_type("file").with("file", &file.with_string("file_data", &inline, "").end()));
         }
         ("image" | "document", _) => return lacks("a file id, or a document by its link"),
         _ => return lacks("a content block of this type"),

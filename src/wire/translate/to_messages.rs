@@ -1,14 +1,12 @@
 //! A Chat Completions request as a Messages request.
 
-use serde::Deserialize;
-
-use super::{Content, inside};
+use super::view::{Content, View, inside};
 use crate::{
     config::{Feature, ToolIds},
     wire::{
         Object,
         dialect::refuse_lacking,
-        json_text::{Fields, Raw, Text, arguments_object, quoted, text},
+        json_text::{Fields, arguments_object, quoted},
         outgoing::{Changes, Lacks, lacks},
         tool_ids,
     },
@@ -17,63 +15,6 @@ use crate::{
 /// Messages demands a cap. Every current model allows this one.
 const DEFAULT_CAP: &str = "16384";
 
-#[derive(Deserialize)]
-#[serde(bound = "'de: 'a")]
-struct Message<'a> {
-    role: Text<'a>,
-    content: Raw<'a>,
-    refusal: Raw<'a>,
-    tool_calls: Option<Vec<Tool<'a>>>,
-    tool_call_id: Raw<'a>,
-    name: Raw<'a>,
-    reasoning_content: Raw<'a>,
-    audio: Raw<'a>,
-    function_call: Raw<'a>,
-}
-
-#[derive(Deserialize)]
-#[serde(bound = "'de: 'a")]
-struct Part<'a> {
-    #[serde(rename = "type")]
-    kind: Text<'a>,
-    text: Raw<'a>,
-    refusal: Raw<'a>,
-    image_url: Option<Source<'a>>,
-    file: Option<Source<'a>>,
-    cache_control: Raw<'a>,
-}
-
-#[derive(Deserialize)]
-#[serde(bound = "'de: 'a")]
-struct Source<'a> {
-    url: Raw<'a>,
-    file_data: Raw<'a>,
-}
-
-/// A tool, a call to one, or a choice of one.
-#[derive(Deserialize)]
-#[serde(bound = "'de: 'a")]
-struct Tool<'a> {
-    id: Raw<'a>,
-    function: Option<Function<'a>>,
-}
-
-#[derive(Deserialize)]
-#[serde(bound = "'de: 'a")]
-struct Function<'a> {
-    name: Raw<'a>,
-    description: Raw<'a>,
-    parameters: Raw<'a>,
-    strict: Raw<'a>,
-    arguments: Raw<'a>,
-}
-
-impl<'a> Tool<'a> {
-    fn function(&self) -> Result<&Function<'a>, Lacks> {
-        self.function.as_ref().map_or(lacks("a tool that is not a function"), Ok)
-    }
-}
-
 pub(in crate::wire) fn to_messages(body: &Object, model: &str, changes: &mut Changes) -> Result<String, Lacks> {
     refuse_lacking(body, &[Feature::Choices, Feature::JsonMode, Feature::Logprobs, Feature::LogitBias])?;
     let (mut out, mut output_config) = (Fields::new(), Fields::new());
@@ -81,10 +22,7 @@ pub(in crate::wire) fn to_messages(body: &Object, model: &str, changes: &mut Cha
         out = match name {
             "model" | "stream" => out.with(name, value),
             "messages" => conversation(out, value, changes)?,
-            "tools" => {
-                let tools: Vec<Tool> = serde_json::from_str(value)?;
-                out.with_list(name, &tools.iter().map(tool).collect::<Result<Vec<_>, _>>()?)
-            }
+            "tools" => out.with_list(name, &View::each_of(value)?.iter().map(tool).collect::<Result<Vec<_>, _>>()?),
             "stop" => out.with("stop_sequences", &stop_sequences(value)?),
             "temperature" if takes_sampling(model) => {
                 out.with(name, if serde_json::from_str::<f64>(value)? > 1.0 { "1" } else { value })
@@ -151,16 +89,17 @@ fn stop_sequences(stop: &str) -> Result<String, Lacks> {
     if is_blank { lacks("a `stop` that is only white space") } else { Ok(stop) }
 }
 
-fn tool(tool: &Tool) -> Result<String, Lacks> {
-    let function = tool.function()?;
-    let schema = function.parameters.map(|schema| schema.get()).filter(|schema| *schema != "{}");
-    let described = Fields::new()
-        .with_any("name", function.name.map(|raw| raw.get()))
-        .with_any("description", function.description.map(|raw| raw.get()));
-    Ok(described
-        .with("input_schema", schema.unwrap_or(r#"{"type":"object"}"#))
-        .with_any("strict", function.strict.map(|raw| raw.get()))
-        .end())
+/// Of a tool, a call to one, or a choice of one.
+fn function_of<'a>(tool: &View<'a>) -> Result<View<'a>, Lacks> {
+    tool.get("function").map_or_else(|| lacks("a tool that is not a function"), View::of)
+}
+
+fn tool(tool: &View) -> Result<String, Lacks> {
+    let function = function_of(tool)?;
+    let schema = function.get("parameters").filter(|schema| *schema != "{}").unwrap_or(r#"{"type":"object"}"#);
+    let named = Fields::new().with_any("name", function.get("name"));
+    let described = named.with_any("description", function.get("description"));
+    Ok(described.with("input_schema", schema).with_any("strict", function.get("strict")).end())
 }
 
 fn tool_choice(body: &Object) -> Result<Option<String>, Lacks> {
@@ -171,42 +110,37 @@ fn tool_choice(body: &Object) -> Result<Option<String>, Lacks> {
         Some(r#""none""#) => return Ok(Some(Fields::of_type("none").end())),
         None | Some(r#""auto""#) => Fields::of_type("auto"),
         Some(r#""required""#) => Fields::of_type("any"),
-        Some(named) => Fields::of_type("tool")
-            .with_any("name", serde_json::from_str::<Tool>(named)?.function()?.name.map(|raw| raw.get())),
+        Some(named) => Fields::of_type("tool").with_any("name", function_of(&View::of(named)?)?.get("name")),
     };
     Ok(Some(choice.with_any("disable_parallel_tool_use", is_serial.then_some("true")).end()))
 }
 
 fn conversation(out: Fields, messages: &str, changes: &mut Changes) -> Result<Fields, Lacks> {
     let (mut system, mut turns) = (Vec::new(), Vec::<(&str, Vec<String>)>::new());
-    for message in serde_json::from_str::<Vec<Message>>(messages)? {
-        if message.audio.or(message.function_call).is_some() {
+    for message in View::each_of(messages)? {
+        if message.has("audio") || message.has("function_call") {
             return lacks("audio or `function_call` in a message");
         }
-        for (name, value) in
-            [("messages[].name", message.name), ("messages[].reasoning_content", message.reasoning_content)]
-        {
-            value.inspect(|_| changes.note(name));
+        for hint in ["name", "reasoning_content"].into_iter().filter(|hint| message.has(hint)) {
+            changes.note(&format!("messages[].{hint}"));
         }
-        let mut content = blocks(message.content)?;
-        let role = match &*message.role.0 {
+        let mut content = blocks(message.get("content"))?;
+        let role = match &*message.string("role")? {
             "system" | "developer" => {
                 system.append(&mut content);
                 continue;
             }
             "user" => "user",
             "tool" => {
-                let result = Fields::of_type("tool_result").with("tool_use_id", &id(message.tool_call_id)?);
+                let result = Fields::of_type("tool_result").with("tool_use_id", &id(&message, "tool_call_id")?);
                 content = vec![result.with_any_list("content", &content).end()];
                 "user"
             }
             "assistant" => {
-                content.append(&mut blocks(message.refusal)?);
-                message
-                    .tool_calls
-                    .iter()
-                    .flatten()
-                    .try_for_each(|call| tool_use(call).map(|block| content.push(block)))?;
+                content.append(&mut blocks(message.get("refusal"))?);
+                for call in View::each_of(message.get("tool_calls").unwrap_or("[]"))? {
+                    content.push(tool_use(&call)?);
+                }
                 "assistant"
             }
             _ => return lacks("a message with an unknown role"),
@@ -228,33 +162,33 @@ fn conversation(out: Fields, messages: &str, changes: &mut Changes) -> Result<Fi
     Ok(out.with_any_list("system", &system).with_list("messages", &turns))
 }
 
-fn id(id: Raw) -> Result<String, Lacks> {
-    Ok(quoted(&tool_ids::fit(&text(id)?, ToolIds::WordCharacters)))
+fn id(object: &View, name: &str) -> Result<String, Lacks> {
+    Ok(quoted(&tool_ids::fit(&object.string(name)?, ToolIds::WordCharacters)))
 }
 
-fn tool_use(call: &Tool) -> Result<String, Lacks> {
-    let function = call.function()?;
-    let arguments = text(function.arguments)?;
+fn tool_use(call: &View) -> Result<String, Lacks> {
+    let function = function_of(call)?;
+    let arguments = function.string("arguments")?;
     let input =
         arguments_object(&arguments).map_or(lacks("an earlier tool call whose arguments are not a JSON object"), Ok)?;
     Ok(Fields::of_type("tool_use")
-        .with("id", &id(call.id)?)
-        .with_any("name", function.name.map(|raw| raw.get()))
+        .with("id", &id(call, "id")?)
+        .with_any("name", function.get("name"))
         .with("input", input)
         .end())
 }
 
-fn blocks(content: Raw) -> Result<Vec<String>, Lacks> {
+fn blocks(content: Option<&str>) -> Result<Vec<String>, Lacks> {
     let text_block = |text: &str| (!is_blank(inside(text))).then(|| Fields::of_type("text").with("text", text));
-    let parts = match Content::<Part>::read(content)? {
+    let parts = match Content::read(content)? {
         Content::Text(text) => return Ok(text_block(text).map(Fields::end).into_iter().collect()),
         Content::Parts(parts) => parts,
     };
     let mut blocks = Vec::new();
     for part in parts {
-        let data = part.image_url.or(part.file).and_then(|source| source.url.or(source.file_data)).map(|raw| raw.get());
-        let block = match (&*part.kind.0, part.text.or(part.refusal), data) {
-            ("text" | "refusal", Some(text), _) => text_block(text.get()),
+        let data = part.child("image_url")?.get("url").or(part.child("file")?.get("file_data"));
+        let block = match (&*part.string("type")?, part.get("text").or(part.get("refusal")), data) {
+            ("text" | "refusal", Some(text), _) => text_block(text),
             ("image_url", _, Some(url)) => Some(Fields::of_type("image").with("source", &source(url))),
             ("file", _, Some(data)) if data.starts_with("\"data:application") => {
                 Some(Fields::of_type("document").with("source", &source(data)))
@@ -263,8 +197,7 @@ fn blocks(content: Raw) -> Result<Vec<String>, Lacks> {
             ("input_audio", ..) => return lacks("audio"),
             _ => return lacks("a content part of this type"),
         };
-        blocks
-            .extend(block.map(|block| block.with_any("cache_control", part.cache_control.map(|raw| raw.get())).end()));
+        blocks.extend(block.map(|block| block.with_any("cache_control", part.get("cache_control")).end()));
     }
     Ok(blocks)
 }
