@@ -28,7 +28,7 @@ pub(crate) struct Entry {
 }
 
 pub(super) fn date_of(day: i64) -> Date {
-    EPOCH.saturating_add(day.clamp(-100_000, 1_000_000).days())
+    EPOCH.saturating_add(day.clamp(day_of(Date::MIN), day_of(Date::MAX)).days())
 }
 
 pub(super) fn day_of(date: Date) -> i64 {

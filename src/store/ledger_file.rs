@@ -58,7 +58,7 @@ fn lines(book: &Book) -> io::Result<Vec<u8>> {
             picodollars: totals.cost_usd.as_picodollars(),
             estimated_picodollars: totals.estimated_usd.as_picodollars(),
             unpriced_requests: totals.unpriced_requests,
-            microseconds: totals.time.as_micros() as u64,
+            microseconds: totals.time.as_micros().try_into().unwrap_or(u64::MAX),
         };
         serde_json::to_writer(&mut out, &row)?;
         out.push(b'\n');
@@ -185,7 +185,10 @@ fn replace(path: &Path, book: &Book) -> io::Result<(File, u64)> {
 pub fn ledger(data: &[u8]) {
     let Ok(book) = parse(data) else { return };
     assert!(serde_json::to_vec(&book.report()).is_ok());
-    assert_eq!(parse(&whole(&book).unwrap()), Ok(book));
+    let longest = Duration::from_micros(u64::MAX);
+    let kept =
+        book.0.iter().map(|(entry, totals)| (entry.clone(), Totals { time: totals.time.min(longest), ..*totals }));
+    assert_eq!(parse(&whole(&book).unwrap()), Ok(Book(kept.collect())));
 }
 
 #[cfg(test)]
@@ -206,6 +209,14 @@ mod tests {
         let book = parse(WRITTEN.as_bytes()).unwrap();
         assert_eq!(book.spent(20_821, Some("a")), Usd::from_picodollars(7000));
         assert!(WRITTEN.as_bytes().ends_with(&lines(&book).unwrap()));
+    }
+
+    #[test]
+    fn a_row_keeps_its_day_however_far_off_that_is() {
+        for day in ["0027-01-03", "9999-12-31"] {
+            let written = WRITTEN.replace("2027-01-03", day).into_bytes();
+            assert_eq!(whole(&parse(&written).unwrap()).unwrap(), written);
+        }
     }
 
     #[test]

@@ -188,7 +188,7 @@ async fn a_body_that_comes_a_byte_a_second_has_thirty_seconds_and_a_head_five() 
         tokio::join!(rest(&mut reader), writing).0[9..12].to_owned()
     };
     assert_eq!(join_all([dribble(26), dribble(33)]).await, ["200", "408"]);
-    for earlier in ["", "GET /healthz HTTP/1.1\r\n\r\n"] {
+    for earlier in ["", "GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n"] {
         assert!(exchange(gateway.1, &format!("{earlier}POST {CHAT} HTTP/1.1\r\nhos")).await.contains("HTTP/1.1 408"));
     }
 }
