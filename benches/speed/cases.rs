@@ -51,7 +51,7 @@ pub fn completion(words: usize) -> Behaviour {
     Behaviour::body(200, reply.to_string())
 }
 
-fn message() -> Behaviour {
+pub fn message() -> Behaviour {
     let usage = json!({"input_tokens": 250, "output_tokens": 80});
     Behaviour::body(200, json!({"content": [{"type": "text", "text": "word ".repeat(80)}], "usage": usage}).to_string())
 }

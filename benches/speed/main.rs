@@ -9,6 +9,7 @@ mod latency;
 mod measure;
 mod memory;
 mod overhead;
+mod scaling;
 #[path = "../../tests/support/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 mod support;
@@ -17,7 +18,7 @@ mod support;
 async fn main() {
     rlimit::increase_nofile_limit(u64::MAX).expect("a higher limit on open files");
     let names: Vec<String> = std::env::args().skip(1).filter(|name| !name.starts_with('-')).collect();
-    let all = ["overhead", "watching", "latency", "command", "memory", "queue", "burst"].map(String::from);
+    let all = ["overhead", "watching", "latency", "command", "memory", "scaling", "queue", "burst"].map(String::from);
     for name in if names.is_empty() { &all[..] } else { &names } {
         println!("\n{name}\n");
         match name.split_once('=').unwrap_or((name, "")) {
@@ -26,6 +27,7 @@ async fn main() {
             ("latency", _) => latency::added().await,
             ("command", _) => command::times().await,
             ("memory", _) => memory::of_open_streams().await,
+            ("scaling", _) => scaling::at_ten_times().await,
             ("queue", _) => burst::queue_cost().await,
             ("burst", _) => burst::against_a_quota().await,
             _ => panic!("the benchmarks are {all:?}"),
