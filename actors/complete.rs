@@ -7,14 +7,13 @@ use actix_http::header::{HeaderMap, HeaderName, HeaderValue};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use serde::Serialize;
-use serde_json::{Value, json};
 use tracing::Span;
 
-use super::{CountTokens, Reply, ReplyStream};
+use super::{CountTokens, Reply, ReplyStream, draft::Draft};
 use crate::{
     config::Endpoint,
     types::{Api, Error, Priority, Protocol},
-    wire::{self, Object, Request},
+    wire::{self, Request},
 };
 
 /// The only headers of a caller's that reach a provider.
@@ -48,16 +47,6 @@ pub struct Complete {
     read: Option<Request>,
     draft: Option<Box<Draft>>,
     pub(super) options: Options,
-}
-
-#[derive(Default)]
-struct Draft {
-    turns: Vec<Bytes>,
-    /// The last turn, while it is the user's and may still get images.
-    user_content: Option<Value>,
-    tools: Vec<Bytes>,
-    fields: Vec<(String, Bytes)>,
-    mistake: Option<String>,
 }
 
 /// What a request asks of us, as opposed to the model.
@@ -138,54 +127,40 @@ impl Complete {
 
     /// Adds a system turn. Like all turns and tools it is written for Chat Completions.
     pub fn system(self, text: impl AsRef<str>) -> Self {
-        self.message(json!({"role": "system", "content": text.as_ref()}))
+        self.turn_of(&[("role", "system"), ("content", text.as_ref())])
     }
 
     /// Adds a user turn.
     pub fn user(self, text: impl Into<String>) -> Self {
-        self.drafting(|draft| {
-            draft.end_user_turn();
-            draft.user_content = Some(text.into().into());
-        })
+        self.drafting(|draft| draft.begin_user_turn(text.into()))
     }
 
     /// Adds an assistant turn.
     pub fn assistant(self, text: impl AsRef<str>) -> Self {
-        self.message(json!({"role": "assistant", "content": text.as_ref()}))
+        self.turn_of(&[("role", "assistant"), ("content", text.as_ref())])
     }
 
     /// Adds an earlier reply as an assistant turn, with its tool calls.
     pub fn reply(self, reply: &Reply) -> Self {
-        self.drafting(|draft| {
-            draft.end_user_turn();
-            draft.turns.push(reply.as_turn());
-        })
+        self.drafting(|draft| draft.turns().push(&[&reply.as_turn()]))
     }
 
     /// Adds the result of the tool call with this id.
     pub fn tool_result(self, id: impl AsRef<str>, result: impl AsRef<str>) -> Self {
-        self.message(json!({"role": "tool", "tool_call_id": id.as_ref(), "content": result.as_ref()}))
+        self.turn_of(&[("role", "tool"), ("tool_call_id", id.as_ref()), ("content", result.as_ref())])
     }
 
     /// Adds any turn, in the form of Chat Completions.
     pub fn message(self, message: impl Serialize) -> Self {
         self.drafting(|draft| {
-            draft.end_user_turn();
             let message = draft.json("a message", &message);
-            draft.turns.push(message);
+            draft.turns().push(&[&message]);
         })
     }
 
     /// Adds an image to the last turn if that is the user's, or else as a user turn of its own.
     pub fn image_url(self, url: impl Into<String>) -> Self {
-        self.drafting(|draft| {
-            let mut parts = match draft.user_content.take() {
-                Some(Value::Array(parts)) => parts,
-                text => text.into_iter().map(|text| json!({"type": "text", "text": text})).collect(),
-            };
-            parts.push(json!({"type": "image_url", "image_url": {"url": url.into()}}));
-            draft.user_content = Some(parts.into());
-        })
+        self.drafting(|draft| draft.add_image(url.into()))
     }
 
     /// Adds an image from its bytes and a type such as `image/png`, as [`image_url`](Self::image_url) does.
@@ -203,7 +178,7 @@ impl Complete {
         }
         self.drafting(|draft| {
             let function = draft.json("a tool", &Function { name, description, parameters });
-            draft.tools.push([br#"{"type":"function","function":"#, &*function, b"}"].concat().into());
+            draft.tools.push(&[br#"{"type":"function","function":"#, &function, b"}"]);
         })
     }
 
@@ -295,6 +270,10 @@ impl Complete {
         CountTokens(self)
     }
 
+    fn turn_of(self, fields: &[(&str, &str)]) -> Self {
+        self.drafting(|draft| draft.turns().push_texts(fields))
+    }
+
     fn drafting(mut self, change: impl FnOnce(&mut Draft)) -> Self {
         change(self.draft.get_or_insert_default());
         self
@@ -310,40 +289,11 @@ impl Complete {
 
     pub(super) fn into_parts(self, is_stream: bool) -> Result<(Request, Options), Error> {
         let request = match (self.draft, self.read) {
-            (Some(draft), _) => Request::parse(self.api, draft.added_to(self.api, self.base)?)?,
+            (Some(draft), _) => Request::parse(self.api, draft.added_to(self.api, self.base, is_stream)?)?,
             (None, Some(request)) => request,
             (None, None) => Request::parse(self.api, self.base)?,
         };
         Ok((request.streaming(is_stream)?, self.options))
-    }
-}
-
-impl Draft {
-    fn json(&mut self, what: &str, value: &impl Serialize) -> Bytes {
-        let written = serde_json::to_vec(value).map_err(|error| format!("{what} cannot be written as JSON: {error}"));
-        written.map_err(|mistake| self.mistake = Some(mistake)).unwrap_or_default().into()
-    }
-
-    fn end_user_turn(&mut self) {
-        let turn = |content| [br#"{"role":"user","content":"#, &*wire::json(&content), b"}"].concat().into();
-        self.turns.extend(self.user_content.take().map(turn));
-    }
-
-    fn added_to(mut self, api: Api, base: Bytes) -> Result<Bytes, Error> {
-        self.end_user_turn();
-        if let Some(mistake) = self.mistake {
-            return Err(Error::invalid(mistake));
-        }
-        if api != Api::Chat && !(self.turns.is_empty() && self.tools.is_empty()) {
-            return Err(Error::invalid("turns and tools can only be added to a Chat Completions request"));
-        }
-        let base = Object::parse(base).map_err(Request::unreadable)?;
-        let lists =
-            [("messages", &self.turns), ("tools", &self.tools)].into_iter().filter(|(_, items)| !items.is_empty());
-        let lists = lists.map(|(name, items)| (name, Some(base.extended(name, items))));
-        let edits: Vec<_> =
-            lists.chain(self.fields.iter().map(|(name, value)| (&**name, Some(value.clone())))).collect();
-        Ok(base.edited(&edits).concat().into())
     }
 }
 

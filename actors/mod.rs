@@ -5,6 +5,7 @@
 
 mod call;
 mod complete;
+mod draft;
 mod embed;
 mod errands;
 #[cfg(feature = "redis")]

@@ -16,6 +16,7 @@ use liter_llm::{
     tower::{FallbackLayer, FallbackService, LlmRequest, LlmResponse, LlmService},
 };
 use measure::{cpu_each, median};
+use serde_json::json;
 use tower::{Layer, ServiceExt};
 use understudy::{
     Addr, Complete, Config, Router, StreamEvent, Understudy,
@@ -26,6 +27,12 @@ const ROUNDS: usize = 7;
 const WORDS: usize = 300;
 
 type Peer = FallbackService<LlmService<DefaultClient>, LlmService<DefaultClient>>;
+
+fn events() -> Vec<String> {
+    let choice = json!({"index": 0, "delta": {"content": "word "}, "finish_reason": null});
+    let chunk = json!({"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": [choice]});
+    [vec![format!("data: {chunk}\n\n"); WORDS], vec!["data: [DONE]\n\n".into()]].concat()
+}
 
 async fn through_messages(router: &Addr<Router>, turns: &[String], is_stream: bool) -> usize {
     let add = |request: Complete, (n, turn)| if n % 2 == 0 { request.user(turn) } else { request.assistant(turn) };
@@ -64,14 +71,19 @@ async fn main() {
     let peer = FallbackLayer::new(backup).layer(primary);
 
     println!("| Case | liter-llm | Messages | Ratio |\n|---|---|---|---|");
-    for (name, kilobytes, is_stream) in
-        [("1 KB", 1, false), ("100 KB", 100, false), ("2 MB", 2000, false), ("Stream of 300 events", 1, true)]
-    {
+    for (name, kilobytes, stream) in [
+        ("1 KB", 1, None),
+        ("100 KB", 100, None),
+        ("2 MB", 2000, None),
+        ("Stream of 300 events", 1, Some(vec![events().concat()])),
+        ("Stream, one event a write", 1, Some(events())),
+    ] {
+        let is_stream = stream.is_some();
         let conversation = cases::conversation(kilobytes << 10);
         let turns = conversation["messages"].as_array().unwrap().iter();
         let turns: Vec<String> = turns.map(|turn| turn["content"].as_str().unwrap().into()).collect();
         let request = serde_json::from_value(conversation).unwrap();
-        fakes[0].set(if is_stream { Behaviour::answer("word ".repeat(WORDS)) } else { cases::completion(WORDS) });
+        fakes[0].set(stream.map_or(cases::completion(WORDS), Behaviour::events));
         let ours = async || assert_eq!(through_messages(&router, &turns, is_stream).await, 5 * WORDS);
         let theirs = async || assert_eq!(through_peer(&peer, &request, is_stream).await, 5 * WORDS);
         let load = if kilobytes > 1000 { (1, 20) } else { (32, if kilobytes > 1 || is_stream { 20 } else { 200 }) };

@@ -43,9 +43,41 @@ pub(super) fn quoted(text: &str) -> String {
     serde_json::to_string(text).unwrap_or_default()
 }
 
+/// A JSON list in the making.
+#[derive(Default)]
+pub(crate) struct List(Vec<u8>);
+
+impl List {
+    /// Adds the item whose JSON text these pieces make.
+    pub fn push(&mut self, pieces: &[&[u8]]) {
+        self.0.push(if self.0.is_empty() { b'[' } else { b',' });
+        pieces.iter().for_each(|piece| self.0.extend_from_slice(piece));
+    }
+
+    /// Adds an object whose values are strings. The names must need no escapes.
+    pub fn push_texts(&mut self, fields: &[(&str, &str)]) {
+        self.push(&[b"{"]);
+        for (index, (name, text)) in fields.iter().enumerate() {
+            [if index == 0 { "\"" } else { ",\"" }, name, "\":"]
+                .iter()
+                .for_each(|piece| self.0.extend(piece.as_bytes()));
+            json_escape_simd::escape_into(text, &mut self.0);
+        }
+        self.0.push(b'}');
+    }
+
+    /// The list, unless it is empty.
+    pub fn end(mut self) -> Option<Bytes> {
+        self.0.push(b']');
+        (self.0.len() > 1).then(|| self.0.into())
+    }
+}
+
 /// A list of JSON texts.
 pub(super) fn joined<'a>(items: impl Iterator<Item = &'a [u8]>) -> Bytes {
-    [b"[", &*items.collect::<Vec<_>>().join(&b','), b"]"].concat().into()
+    let mut list = List::default();
+    items.for_each(|item| list.push(&[item]));
+    list.end().unwrap_or("[]".into())
 }
 
 /// A tool call's arguments, if they are a JSON object or stand for an empty one.

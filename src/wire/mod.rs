@@ -33,7 +33,7 @@ pub(crate) use codec::Encoder;
 pub(crate) use continuation::Continuation;
 pub(crate) use decoder::Decoder;
 pub(crate) use hints::quota_rest;
-pub(crate) use json_text::json;
+pub(crate) use json_text::{List, json};
 pub(crate) use judge::{Head, Judged, judge_refusal, judge_reply};
 pub(crate) use object::{Edit, Object};
 pub(crate) use outgoing::Outgoing;

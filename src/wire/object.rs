@@ -9,7 +9,7 @@ use serde::{
 };
 
 use super::{
-    json_text::{joined, json, parse, utf8},
+    json_text::{json, parse, utf8},
     scan::{self, MOST_CONTAINERS, Stop},
 };
 
@@ -134,10 +134,13 @@ impl Object {
         self.items(name).filter(|item| item.starts_with(b"{")).filter_map(|item| Self::parse(item).ok())
     }
 
-    /// The array `name`, which may be absent, with `items` after its own.
-    pub fn extended(&self, name: &str, items: &[Bytes]) -> Bytes {
+    /// The array `name`, which may be absent, with the items of `list` after its own. `list` must have some.
+    pub fn extended(&self, name: &str, list: Bytes) -> Bytes {
         let own = self.raw(name).and_then(|array| array.strip_prefix(b"[")?.strip_suffix(b"]"));
-        joined(own.filter(|own| !own.trim_ascii().is_empty()).into_iter().chain(items.iter().map(|item| &**item)))
+        match own.filter(|own| !own.trim_ascii().is_empty()) {
+            Some(own) => [b"[", own, b",", &list[1..]].concat().into(),
+            None => list,
+        }
     }
 
     /// The object with `edits` made, in pieces that share its memory. Of two edits to a field the later counts.

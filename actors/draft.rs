@@ -1,0 +1,99 @@
+//! What a builder has added to a request, kept as JSON text so that a prompt is written once.
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{
+    types::{Api, Error},
+    wire::{self, List, Object, Request},
+};
+
+#[derive(Default)]
+pub(super) struct Draft {
+    turns: List,
+    /// The last turn, while it is the user's and may still get images.
+    user_content: Option<Value>,
+    pub tools: List,
+    pub fields: Vec<(String, Bytes)>,
+    pub mistake: Option<String>,
+}
+
+impl Draft {
+    /// The JSON text of a caller's value. If it has none, that is the request's mistake.
+    pub fn json(&mut self, what: &str, value: &impl Serialize) -> Bytes {
+        let written = serde_json::to_vec(value).map_err(|error| format!("{what} cannot be written as JSON: {error}"));
+        written.map_err(|mistake| self.mistake = Some(mistake)).unwrap_or_default().into()
+    }
+
+    /// The turns so far, for another to follow.
+    pub fn turns(&mut self) -> &mut List {
+        match self.user_content.take() {
+            Some(Value::String(text)) => self.turns.push_texts(&[("role", "user"), ("content", &text)]),
+            Some(parts) => self.turns.push(&[br#"{"role":"user","content":"#, &wire::json(&parts), b"}"]),
+            None => {}
+        }
+        &mut self.turns
+    }
+
+    pub fn begin_user_turn(&mut self, text: String) {
+        self.turns();
+        self.user_content = Some(text.into());
+    }
+
+    pub fn add_image(&mut self, url: String) {
+        let mut parts = match self.user_content.take() {
+            Some(Value::Array(parts)) => parts,
+            text => text.into_iter().map(|text| json!({"type": "text", "text": text})).collect(),
+        };
+        parts.push(json!({"type": "image_url", "image_url": {"url": url}}));
+        self.user_content = Some(parts.into());
+    }
+
+    pub fn added_to(mut self, api: Api, base: Bytes, is_stream: bool) -> Result<Bytes, Error> {
+        let (turns, tools) = (std::mem::take(self.turns()).end(), self.tools.end());
+        if let Some(mistake) = self.mistake {
+            return Err(Error::invalid(mistake));
+        }
+        if api != Api::Chat && (turns.is_some() || tools.is_some()) {
+            return Err(Error::invalid("turns and tools can only be added to a Chat Completions request"));
+        }
+        let base = Object::parse(base).map_err(Request::unreadable)?;
+        let lists = [("messages", turns), ("tools", tools)].into_iter();
+        let mut edits = Vec::from_iter(lists.filter_map(|(name, list)| Some((name, Some(base.extended(name, list?))))));
+        edits.extend(is_stream.then(|| ("stream", Some(wire::json(&true)))));
+        edits.extend(self.fields.iter().map(|(name, value)| (&**name, Some(value.clone()))));
+        Ok(base.edited(&edits).concat().into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::Complete;
+
+    proptest! {
+        #![proptest_config(crate::policy::seeded())]
+
+        #[test]
+        fn any_text_arrives_as_it_was_given_after_the_turns_of_the_base(text in "[\\x00-\\x7fé😀]{0,200}") {
+            let request = Complete::from_json(r#"{"model": "m", "messages": [ {"role": "first"} ]}"#);
+            let request = request.system(&text).user(&text).user(&text).image_url("u").assistant(&text);
+            let (request, _) = request.tool_result(&text, &text).user(&text).into_parts(true).unwrap();
+            let parts = json!([{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": "u"}}]);
+            let turns = json!([
+                {"role": "first"},
+                {"role": "system", "content": text},
+                {"role": "user", "content": text},
+                {"role": "user", "content": parts},
+                {"role": "assistant", "content": text},
+                {"role": "tool", "tool_call_id": text, "content": text},
+                {"role": "user", "content": text},
+            ]);
+            let sent: Value = serde_json::from_slice(request.object.bytes()).unwrap();
+            prop_assert_eq!(sent, json!({"model": "m", "messages": turns, "stream": true}));
+        }
+    }
+}
