@@ -63,8 +63,19 @@ impl Draft {
         let mut edits = Vec::from_iter(lists.filter_map(|(name, list)| Some((name, Some(base.extended(name, list?))))));
         edits.extend(is_stream.then(|| ("stream", Some(wire::json(&true)))));
         edits.extend(self.fields.iter().map(|(name, value)| (&**name, Some(value.clone()))));
-        Ok(base.edited(&edits).concat().into())
+        let pieces = base.edited(&edits);
+        drop(edits);
+        Ok(joined_in_place(pieces))
     }
+}
+
+/// Joins pieces in the memory of the longest, since fresh pages for a large prompt cost as much as sending it.
+fn joined_in_place(mut pieces: Vec<Bytes>) -> Bytes {
+    let longest = (0..pieces.len()).max_by_key(|index| pieces[*index].len()).unwrap_or_default();
+    let mut whole = pieces.get_mut(longest).map(std::mem::take).map(Vec::from).unwrap_or_default();
+    whole.splice(..0, pieces[..longest].concat());
+    whole.extend(pieces[longest..].concat());
+    whole.into()
 }
 
 #[cfg(test)]
