@@ -63,9 +63,8 @@ pub struct Router {
 impl Actor for Router {
     type Context = Context<Self>;
 
-    fn started(&mut self, context: &mut Context<Self>) {
+    fn started(&mut self, _: &mut Context<Self>) {
         self.table.providers.iter().for_each(|provider| provider.tell(Republish));
-        context.run_interval(SWEEP_EVERY, |router, _| router.home.clients.iter().for_each(|client| client.sweep()));
     }
 
     fn stopped(&mut self, _: &mut Context<Self>) {
@@ -76,7 +75,9 @@ impl Actor for Router {
 impl Router {
     /// Starts a Router on this thread.
     pub(crate) fn launch(wiring: Wiring) -> Addr<Self> {
-        let context = super::unbounded_context();
+        let mut context: Context<Self> = super::unbounded_context();
+        // Not in `started`, which actix also calls when it drops an actor that never ran, with no timers left.
+        context.run_interval(SWEEP_EVERY, |router, _| router.home.clients.iter().for_each(|client| client.sweep()));
         // Enrolled first, so that a reload is either in the table or still to be heard of.
         let (rng, table) = (wiring.shared.enrol(context.address()), wiring.table());
         let home = Home::new(context.address(), &table, wiring.shared.clone(), Rc::default());

@@ -116,26 +116,20 @@ pub(crate) struct Supervisor {
 
 impl Actor for Supervisor {
     type Context = Context<Self>;
-
-    fn started(&mut self, context: &mut Context<Self>) {
-        self.schedule_pings(context);
-    }
 }
 
 impl Supervisor {
     /// Starts a Supervisor, the Providers and a first Router on this thread.
     pub fn launch(Prepared { settings, remotes, shared }: Prepared) -> (Addr<Router>, Wiring) {
-        let context = super::unbounded_context();
+        let mut context = super::unbounded_context();
         let providers =
             remotes.into_iter().map(|remote| Provider::launch(remote, &settings, shared.clone(), context.address()));
         let table = Arc::new(Mutex::new(Arc::new(Table::new(settings.clone(), providers.collect()))));
         let (stopping, has_stopped) = watch::channel(false);
-        let supervisor = context.run(Self {
-            shared: shared.clone(),
-            table: table.clone(),
-            pings: SpawnHandle::default(),
-            has_stopped: stopping,
-        });
+        let mut supervisor =
+            Self { shared: shared.clone(), table: table.clone(), pings: SpawnHandle::default(), has_stopped: stopping };
+        supervisor.schedule_pings(&mut context);
+        let supervisor = context.run(supervisor);
         let wiring = Wiring { shared, table, supervisor, has_stopped };
         let router = Router::launch(wiring.clone());
         #[cfg(feature = "redis")]

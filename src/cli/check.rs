@@ -2,21 +2,26 @@
 
 use std::{
     io::{self, Write},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use actix::Addr;
+use actix_http::{Method, header::HeaderMap};
 use futures_util::future::join_all;
 use serde_json::json;
 
 use super::{Failure, SettingsFile, terminal::table};
 use crate::{
     Complete, Embed, Error, Router, Understudy, Verdict,
-    config::{Budget, Settings},
+    config::{Budget, Endpoint, Settings},
+    store::Buffers,
     types::spoken,
+    upstream::{Client, Destination, Remote, Trust},
 };
 
 const DEADLINE: Duration = Duration::from_secs(60);
+const UNREACHABLE: &str = "check `base_url`, and that the server is running";
 
 pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
     let Settings { mut config, endpoints } = Settings::new(file.load()?)?;
@@ -38,8 +43,7 @@ pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
             ));
         }
         if results.is_empty() {
-            results
-                .push(([&endpoint.name, "any", "any"].map(String::from), Ok("not tried: it has no `models`".into())));
+            results.push(([&endpoint.name, "any", "any"].map(String::from), try_reaching(endpoint).await));
         }
         results
     });
@@ -55,6 +59,16 @@ pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
         eprintln!("warning: the route `{route}` has no backup");
     }
     if failures == 0 { Ok(()) } else { Err(Failure::Other(format!("{failures} of {} checks failed", rows.len() - 1))) }
+}
+
+/// With no model to ask for, all that can be learned is whether anybody is there.
+async fn try_reaching(endpoint: &Arc<Endpoint>) -> Result<String, String> {
+    let remote = Remote::new(endpoint.clone(), &Trust::default()).map_err(|error| error.to_string())?;
+    let to = Destination::Path(Method::GET, endpoint.preset.ping.unwrap_or("/models").into());
+    match Client::new(remote.into()).errand(to, &HeaderMap::new(), &[], Buffers::new(usize::MAX).share()).await {
+        Err(failure) if failure.status.is_none() => Err(format!("{UNREACHABLE}: {}", failure.message())),
+        _ => Ok("reached, but not tried: it has no `models`".into()),
+    }
 }
 
 /// A plain answer, then a stream that carries on a tool loop which another vendor began.
@@ -93,7 +107,7 @@ fn cause(error: &Error) -> String {
     let message = attempt.message.as_deref().unwrap_or_default();
     let fix = match (attempt.verdict, attempt.status) {
         (_, None) if message.contains("certificate") => "set `ca_file` if its certificate is your own",
-        (Verdict::Fault, None | Some(200..500)) => "check `base_url`, and that the server is running",
+        (Verdict::Fault, None | Some(200..500)) => UNREACHABLE,
         (Verdict::Unusable, _) if message.contains("unknown model") => "check the name in `models`, and `base_url`",
         (Verdict::Unusable, _) => "check its key, and the account's credit and access",
         (Verdict::CannotServe | Verdict::CallersFault, _) => "a `preset`, `set` or `drop` may mend that",

@@ -63,11 +63,16 @@ async fn local(name: &str, given: &str) -> Result<String, Failure> {
     let preset = match first["owned_by"].as_str() {
         Some("llamacpp") => "preset = \"llama.cpp\"\n",
         Some("vllm") => "preset = \"vllm\"\n",
+        // A proxy cannot reach this machine's own servers. The presets above use none.
+        _ if ["://localhost", "://127.", "://[::1]"].iter().any(|own| url.contains(own)) => "proxy = false\n",
         _ => "",
     };
     let models = match first["id"].as_str() {
         Some(model) => format!("models = {{ chat = {} }}", json!(model)),
-        None => "# It did not list its models, so it gets any name unchanged.".into(),
+        None => {
+            eprintln!("warning: {url} listed no models; is it running?");
+            "# It did not list its models, so it gets any name unchanged.".into()
+        }
     };
     Ok(format!("[[provider]]\nname = {}\n{preset}base_url = {}\n{models}\n", json!(name), json!(url)))
 }

@@ -157,6 +157,10 @@ fn models(provider: &ProviderConfig) -> Result<BTreeMap<Arc<str>, Arc<str>>, Con
     let mut models = BTreeMap::new();
     for (route, model) in provider.models.iter().map(|(route, model)| (route.trim(), model.trim())) {
         require(!route.is_empty() && !model.is_empty(), "models", "free of empty names")?;
+        if route.contains('*') {
+            let fix = "list each route, or leave `models` out to pass any name on unchanged";
+            return Err(ConfigError::new("models", "`models` has no wildcards").fix(fix));
+        }
         require(models.insert(route.into(), model.into()).is_none(), "models", "free of repeated routes")?;
     }
     Ok(models)

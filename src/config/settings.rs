@@ -76,15 +76,21 @@ impl Config {
         }
         let is_name =
             |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') && !looks_like_a_key(name);
-        Err(match variable.strip_prefix('$').map(|name| name.trim_matches(['{', '}'])) {
-            Some(name) if is_name(name) => {
-                ConfigError::new(setting, format!("`{short}` takes a bare name")).fix(format!("write \"{name}\""))
-            }
-            None if is_name(variable) => ConfigError::new(setting, format!("the variable `{variable}` is not set"))
-                .fix(format!("export {variable}, or name another variable in `{short}`")),
-            _ => ConfigError::new(setting, format!("`{short}` holds what looks like a key, not a variable's name"))
-                .fix(KEYS_STAY_OUT),
-        })
+        Err(
+            match variable
+                .strip_prefix('$')
+                .or(variable.strip_prefix("os.environ/"))
+                .map(|name| name.trim_matches(['{', '}']))
+            {
+                Some(name) if is_name(name) => {
+                    ConfigError::new(setting, format!("`{short}` takes a bare name")).fix(format!("write \"{name}\""))
+                }
+                None if is_name(variable) => ConfigError::new(setting, format!("the variable `{variable}` is not set"))
+                    .fix(format!("export {variable}, or name another variable in `{short}`")),
+                _ => ConfigError::new(setting, format!("`{short}` holds what looks like a key, not a variable's name"))
+                    .fix(KEYS_STAY_OUT),
+            },
+        )
     }
 }
 

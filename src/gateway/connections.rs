@@ -40,7 +40,7 @@ impl Connections {
         // actix-web would wait for ever on a caller who neither reads nor closes.
         #[cfg(target_os = "linux")]
         if let Some(socket) = connection.downcast_ref::<tokio::net::TcpStream>() {
-            let _ = socket2::SockRef::from(socket).set_tcp_user_timeout(Some(self.idle + LAST_CHANCE));
+            let _ = socket2::SockRef::from(socket).set_tcp_user_timeout(Some(self.idle.saturating_add(LAST_CHANCE)));
         }
     }
 }

@@ -79,7 +79,8 @@ impl Gateway {
     pub(crate) async fn start_on(config: Config, stage: Option<Stage>) -> Result<Self, GatewayError> {
         let (door, settings) = (Arc::new(Door::new(&config)?), config.server.clone());
         let workers = settings.workers.or(std::thread::available_parallelism().ok().map(Into::into)).unwrap_or(1);
-        let connections = Arc::new(Connections::new(config.timeouts.idle));
+        let idles = config.providers.iter().filter_map(|provider| provider.timeouts.idle);
+        let connections = Arc::new(Connections::new(idles.fold(config.timeouts.idle, Duration::max)));
         let prepared = Mutex::new(Some(Prepared::new(config, rand::make_rng())?));
         let launcher = Arc::new(Launcher { prepared, system: OnceLock::new(), has_launched: Notify::new() });
 

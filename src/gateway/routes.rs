@@ -111,7 +111,10 @@ async fn route(worker: &Worker, request: &HttpRequest, payload: Payload) -> Resu
             })
         }
         _ => {
-            let hint = "an OpenAI client's base URL ends in `/v1`, and an Anthropic client's does not";
+            let hint = match below_v1.is_empty() || below_v1.starts_with("/v1") {
+                true => "an OpenAI client's base URL ends in `/v1`, and an Anthropic client's does not",
+                false => "the gateway has no such endpoint",
+            };
             Err(Problem::new(404, "not_found", format!("there is nothing at `{}`; {hint}", one_line(path))))
         }
     }

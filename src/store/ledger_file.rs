@@ -131,9 +131,8 @@ impl LedgerFile {
         };
         let lock = File::create(path.with_added_extension("lock")).map_err(unwritable)?;
         lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => {
-                mistake(named, "is in use by another process").fix("give each its own `ledger`")
-            }
+            TryLockError::WouldBlock => mistake(named, "is in use by another process")
+                .fix("send the requests to that one, share a budget through `[redis]`, or give each its own `ledger`"),
             TryLockError::Error(error) => unwritable(error),
         })?;
         let book = read(named)?.unwrap_or_default();

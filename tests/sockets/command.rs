@@ -105,3 +105,21 @@ fn check_tries_each_model_and_says_what_is_wrong() {
         "{text}"
     );
 }
+
+#[test]
+fn check_tries_to_reach_a_provider_that_lists_no_models() {
+    let fake = FakeProvider::start("a").unwrap();
+    let (status, text) = outcome(folder_for(&fake, "").path(), &["check"]);
+    assert!(status == 0 && text.contains("reached, but not tried"), "{text}");
+    let (status, text) =
+        outcome(folder_with("[[provider]]\nname = 'a'\nbase_url = 'http://127.0.0.1:1'").path(), &["check"]);
+    assert!(status == 1 && text.contains("that the server is running"), "{text}");
+}
+
+#[test]
+fn a_command_that_ends_before_the_actors_have_run_does_not_panic() {
+    let folder = folder_for(&FakeProvider::start("a").unwrap(), "");
+    ["in", "out"].iter().for_each(|name| fs::write(folder.path().join(name), format!("{PLAIN}\n")).unwrap());
+    let (status, text) = outcome(folder.path(), &["batch", "in", "--output", "out"]);
+    assert!(status == 2 && !text.contains("panicked"), "{text}");
+}
