@@ -100,7 +100,7 @@ impl Complete {
         Self::from_json([br#"{"model":"#, &*wire::json(model.as_ref()), b"}"].concat())
     }
 
-    /// A Chat Completions request as JSON. Providers get these very bytes, but for the model's name.
+    /// A Chat Completions request as JSON. A provider gets these bytes, changed only where it needs that.
     pub fn from_json(body: impl Into<Bytes>) -> Self {
         Self { base: body.into(), ..Self::default() }.within(Span::current())
     }
@@ -317,11 +317,6 @@ impl Message for CompleteStream {
 }
 
 impl CompleteStream {
-    /// A Chat Completions request as JSON, which need not say `"stream": true`.
-    pub fn from_json(body: impl Into<Bytes>) -> Self {
-        Complete::from_json(body).stream()
-    }
-
     /// For callers that can take back what they have shown: if the stream breaks off, a
     /// [`Restart`](crate::StreamEvent::Restart) event comes, and the next provider answers from the beginning.
     pub fn restart_on_cut(mut self) -> Self {

@@ -59,10 +59,12 @@ impl Draft {
             return Err(Error::invalid("turns and tools can only be added to a Chat Completions request"));
         }
         let base = Object::parse(base).map_err(Request::unreadable)?;
-        let lists = [("messages", turns), ("tools", tools)].into_iter();
-        let mut edits = Vec::from_iter(lists.filter_map(|(name, list)| Some((name, Some(base.extended(name, list?))))));
-        edits.extend(is_stream.then(|| ("stream", Some(wire::json(&true)))));
+        let mut edits = Vec::from_iter(is_stream.then(|| ("stream", Some(wire::json(&true)))));
         edits.extend(self.fields.iter().map(|(name, value)| (&**name, Some(value.clone()))));
+        for (name, list) in [("messages", turns), ("tools", tools)] {
+            let set = self.fields.iter().rfind(|(field, _)| field == name).map(|(_, value)| &**value);
+            edits.extend(list.map(|list| (name, Some(wire::extended(set.or(base.raw(name)), list)))));
+        }
         let pieces = base.edited(&edits);
         drop(edits);
         Ok(joined_in_place(pieces))
@@ -84,6 +86,13 @@ mod tests {
 
     use super::*;
     use crate::Complete;
+
+    #[test]
+    fn a_list_that_was_set_as_a_field_is_added_to() {
+        let request = Complete::new("m").field("messages", [json!({"role": "first"})]).user("Hi");
+        let turns = request.into_parts(false).unwrap().0.object.get("messages");
+        assert_eq!(turns, Some(json!([{"role": "first"}, {"role": "user", "content": "Hi"}])));
+    }
 
     proptest! {
         #![proptest_config(crate::policy::seeded())]

@@ -113,7 +113,7 @@ impl ReplyStream {
         self.receipt.cached
     }
 
-    /// The provider's own bytes in place of events, for passing on over HTTP. Call it before reading any event.
+    /// Server-sent events in the request's API, undecoded, for passing on over HTTP. Call it before reading any event.
     pub fn into_sse(self) -> SseStream {
         SseStream(self.pieces, self.api)
     }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     actors::{ReplyStream, now, reply::Receipt, reply_stream::Piece},
-    config::OnCut,
+    config::{OnCut, Timeouts},
     store::{Copy, Held, Lead, unix_time},
     types::{Api, Error, ErrorKind, Failure, Usage, spoken},
     upstream::{Answered, Flow},
@@ -126,25 +126,28 @@ impl Call {
             let halt = self.pump(&mut flight, &mut flow, outlet).await;
             (flight, flow) = match halt {
                 Halt::Whole => return Ok((self.conclude(flight, outlet).await, flow)),
-                Halt::Abandoned(why) => {
-                    self.attempts.push(flight.finish(Some(&Failure::abandoned(why)), now()));
-                    return Err(self.error(ErrorKind::Cut, format!("the stream was closed: {why}")));
-                }
+                Halt::Abandoned(why) => return Err(self.abandon(flight, why)),
                 Halt::Cut(failure) => Box::pin(self.take_over(flight, flow, Some(failure), outlet)).await?,
                 Halt::Stalled => Box::pin(self.take_over(flight, flow, None, outlet)).await?,
             };
         }
     }
 
+    fn abandon(&mut self, mut flight: Flight, why: &'static str) -> Error {
+        self.attempts.push(flight.finish(Some(&Failure::abandoned(why)), now()));
+        self.error(ErrorKind::Cut, format!("the stream was closed: {why}"))
+    }
+
     /// Passes events on for as long as they come and are wanted.
     async fn pump(&mut self, flight: &mut Flight, flow: &mut Flow, outlet: &mut Outlet) -> Halt {
-        let idle = flight.permit.provider.endpoint().timeouts.idle;
+        let Timeouts { idle, first_token, .. } = flight.permit.provider.endpoint().timeouts;
         let (sender, deserted) = (outlet.sender.clone(), self.lead.as_ref().map(Lead::deserted));
         let mut unwanted = pin!(async {
             sender.closed().await;
             OptionFuture::from(deserted).await;
         });
         let (mut silence, mut progress, mut cut) = (pin!(sleep(idle)), 0, None);
+        let (mut reached, mut moved_at) = (None, now());
         loop {
             if std::mem::replace(&mut progress, flow.reader.progress()) != progress || progress == 0 {
                 flight.permit.flows(now());
@@ -162,7 +165,12 @@ impl Call {
             if matches!(flight.watch, Watch::Off) && outlet.remedy != Remedy::None && !is_complete {
                 flight.watch = Watch::From(now);
             }
-            silence.as_mut().reset((now + if is_complete { idle.min(AFTER_FINISH) } else { idle }).into());
+            if reached.replace((progress, is_complete)) != Some((progress, is_complete)) {
+                moved_at = now;
+            }
+            // Keep-alives put off `idle`, but not for ever.
+            let without_content = moved_at + if is_complete { AFTER_FINISH } else { first_token.max(idle) };
+            silence.as_mut().reset(without_content.min(now + idle).into());
             cut = tokio::select! {
                 biased;
                 () = &mut unwanted => return if is_complete { Halt::Whole } else { Halt::Abandoned("the caller left") },
@@ -172,6 +180,9 @@ impl Call {
                     true => {
                         flow.end();
                         None
+                    }
+                    false if without_content < now + idle => {
+                        Some(Failure::timeout(format!("only keep-alives came for {}", spoken(without_content - moved_at))))
                     }
                     false => Some(Failure::timeout(format!("nothing came within `idle` ({})", spoken(idle)))),
                 },
@@ -278,8 +289,9 @@ impl Call {
             let seam = if continuation.is_some() { Piece::Continued(provider) } else { Piece::Restart(provider) };
             outlet.earlier = if continuation.is_some() { used } else { Usage::default() };
             outlet.continuation = continuation;
-            // A reader who is gone is noticed as the stream goes on.
-            let _ = outlet.sender.send(seam).await;
+            if let Err(Halt::Abandoned(why)) = self.send(seam, outlet, idle).await {
+                return Err(self.abandon(flight, why));
+            }
         }
         Ok((flight, flow))
     }

@@ -30,6 +30,29 @@ fn a_hang_costs_three_seconds_however_it_hangs() {
 }
 
 #[test]
+fn keep_alives_hold_no_stream_open_for_ever() {
+    for (finish, seconds) in [(json!("stop"), 2 + 5), (json!(null), 2 + 600)] {
+        let first =
+            format!("data: {}\n\n", json!({"choices": [{"delta": {"content": "Hi"}, "finish_reason": finish}]}));
+        World::run(&[""], "", async |world, [a, ..]| {
+            a.set(Behaviour::events([vec![first], vec![": waiting\n\n".into(); 999]].concat()).pace(secs(2.0)));
+            let (began, (text, end)) = (Instant::now(), world.stream(hello().stream()).await);
+            assert_eq!((&*text, end.is_ok(), began.elapsed().as_secs()), ("Hi", finish == "stop", seconds));
+        });
+    }
+}
+
+#[test]
+fn a_last_event_that_fails_is_a_cut_even_without_its_blank_line() {
+    World::run(&["protocol = 'anthropic'"], "", async |world, [a, ..]| {
+        let text = json!({"type": "content_block_delta", "delta": {"text": "{"}});
+        let end = json!({"type": "message_delta", "delta": {"stop_reason": "schema_enforcement_failed"}});
+        a.set(Behaviour::events([format!("data: {text}\n\ndata: {end}")]));
+        assert_eq!(world.stream(hello().stream()).await.1.unwrap_err().kind(), ErrorKind::Cut);
+    });
+}
+
+#[test]
 fn a_model_that_thinks_is_never_paid_for_twice() {
     World::run(&["", ""], "", async |world, [a, b, _]| {
         world.warm_up().await;

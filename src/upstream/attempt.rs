@@ -78,11 +78,7 @@ impl Exchange {
                 }
                 return Ok(Answered::Whole(reply, rest));
             }
-            if self.request.choices > 1 {
-                return Err(Failure::new(Verdict::CannotServe, Delivery::Sent, "it does not stream several choices"));
-            }
-            response.body =
-                Body::of(translate::as_stream(&reply.body, theirs, unix_time().as_secs()).map_err(unreadable)?);
+            response.body = Body::of(wire::as_stream(&reply.body, theirs).map_err(unreadable)?);
         }
         let translator =
             || translate::Translator::new(theirs, ours, unix_time().as_secs(), self.request.asks_for_usage());

@@ -75,7 +75,11 @@ impl Flow {
         let broke = match self.body.next().await {
             Ok(Some(chunk)) => return self.read(chunk),
             // Some servers leave out the blank line after their last event.
-            Ok(None) if self.reader.has_unfinished_event() => self.read("\n\n".into()).err(),
+            Ok(None) if self.reader.has_unfinished_event() => {
+                let was_complete = self.reader.is_complete();
+                self.read("\n\n".into()).or_else(|failure| if was_complete { Ok(()) } else { Err(failure) })?;
+                None
+            }
             other => other.err(),
         };
         if !self.reader.is_complete() {

@@ -1,9 +1,26 @@
 //! What a model said, in no protocol's terms.
 
+use serde::de::Error;
 use serde_json::value::RawValue;
 
-use super::Billing;
+use super::{
+    Billing,
+    json_text::{Raw, text},
+};
 use crate::types::{FinishReason, ToolCall, Usage};
+
+/// Tool calls in one answer. Each step of one is looked up among them all.
+const MOST_CALLS: usize = 4096;
+
+/// Checks that an answer with `calls` may have another.
+pub(super) fn room_for_call(calls: usize) -> serde_json::Result<()> {
+    if calls < MOST_CALLS { Ok(()) } else { Err(Error::custom("it has too many tool calls")) }
+}
+
+/// An answer's id or model, short enough to be repeated in every event.
+pub(super) fn label(value: Raw) -> serde_json::Result<String> {
+    text(value).map(|label| label[..label.floor_char_boundary(256)].into())
+}
 
 /// One step of an answer. A plain reply is the same steps, all at once.
 #[derive(Clone, Debug, PartialEq)]

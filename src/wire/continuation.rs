@@ -46,7 +46,7 @@ impl Continuation {
         let turns = [json!({"role": "assistant", "content": said.text}), json!({"role": "user", "content": GO_ON})];
         let mut edits = Vec::new();
         if !said.text.trim().is_empty() {
-            edits.push(("messages", Some(original.object.extended("messages", super::json(&turns)))));
+            edits.push(("messages", Some(super::extended(original.object.raw("messages"), super::json(&turns)))));
         }
         // The caller's cap is for the whole answer.
         for name in ["max_tokens", "max_completion_tokens"] {

@@ -1,6 +1,6 @@
 //! Turns a reply, or a stream's events, into the steps of an answer, whatever the API.
 
-use super::{Delta, answer::Holes, chat, json_text::parse, messages, responses, sse, stencil::Stencil};
+use super::{Delta, answer::Holes, chat, json_text::unquoted, messages, responses, sse, stencil::Stencil};
 use crate::types::Api;
 
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl Decoder {
             if let Some(model) = &self.model
                 && let Some(fit) = self.stencil.fit(run).filter(|fit| fit.content_length() > 0)
             {
-                out.extend([model.with_piece(parse(fit.content)?)]);
+                out.extend([model.with_piece(unquoted(fit.content)?)]);
                 run = &run[fit.length..];
                 continue;
             }

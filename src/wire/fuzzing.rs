@@ -8,8 +8,8 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, Value, value::RawValue};
 
 use super::{
-    Continuation, Decoder, Head, Object, Outgoing, Redactor, Request, StreamReader, codec, hints, json, judge_reply,
-    sse,
+    Continuation, Decoder, Head, Object, Outgoing, Redactor, Request, StreamReader, as_stream, codec, hints, json,
+    judge_reply, sse,
     translate::{self, Translator},
 };
 use crate::{
@@ -128,6 +128,9 @@ pub fn translation(data: &[u8]) {
     }
     if let Ok(reply) = translate::reply(text, from, to, 0) {
         assert!(serde_json::from_slice::<&RawValue>(&reply).is_ok() && codec::glance(to, &reply).unwrap().is_reply);
+    }
+    if let Ok(stream) = as_stream(text, from) {
+        assert!(data_of(&stream).iter().all(|data| data == b"[DONE]" || is_json(data)));
     }
     let (passed, mut translator) = (read(from, text, usize::MAX).1, Translator::new(from, to, 0, true).unwrap());
     if let Ok(events) = translator.translate(&passed) {

@@ -1,9 +1,12 @@
 //! Reading and writing JSON as text, so that values which we only pass on are never taken apart.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, fmt, ops::Range, str::Utf8Chunk};
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize, de::Error};
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{Error, Visitor},
+};
 use serde_json::value::RawValue;
 
 /// JSON text for values that always have one, such as strings and `json!` trees.
@@ -36,7 +39,32 @@ pub(super) type Raw<'a> = Option<&'a RawValue>;
 
 /// A string's contents; empty for anything else.
 pub(super) fn text(value: Raw) -> serde_json::Result<String> {
-    value.map(RawValue::get).filter(|value| value.starts_with('"')).map_or(Ok(String::new()), serde_json::from_str)
+    value
+        .map(|value| value.get().as_bytes())
+        .filter(|value| value.starts_with(b"\""))
+        .map_or(Ok(String::new()), unquoted)
+}
+
+/// A checked JSON string's contents. Half of a surrogate pair, which a cap or a chunk can leave, becomes U+FFFD.
+pub(super) fn unquoted(string: &[u8]) -> serde_json::Result<String> {
+    serde_json::Deserializer::from_slice(string).deserialize_bytes(Mended)
+}
+
+struct Mended;
+
+impl Visitor<'_> for Mended {
+    type Value = String;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a string")
+    }
+
+    fn visit_bytes<E>(self, bytes: &[u8]) -> Result<String, E> {
+        // A surrogate comes as three bytes, each invalid by itself, and the first is 0xED.
+        let mended =
+            |chunk: Utf8Chunk<'_>| [chunk.valid(), if chunk.invalid() == [0xED] { "\u{fffd}" } else { "" }].concat();
+        Ok(utf8(bytes).map_or_else(|_| bytes.utf8_chunks().map(mended).collect(), Into::into))
+    }
 }
 
 pub(super) fn quoted(text: &str) -> String {
@@ -78,6 +106,14 @@ pub(super) fn joined<'a>(items: impl Iterator<Item = &'a [u8]>) -> Bytes {
     let mut list = List::default();
     items.for_each(|item| list.push(&[item]));
     list.end().unwrap_or("[]".into())
+}
+
+/// The items of `own`, if it is a list, and then those of `more`, which must have some.
+pub(crate) fn extended(own: Option<&[u8]>, more: Bytes) -> Bytes {
+    match own.and_then(|own| own.strip_prefix(b"[")?.strip_suffix(b"]")).filter(|own| !own.trim_ascii().is_empty()) {
+        Some(own) => [b"[", own, b",", &more[1..]].concat().into(),
+        None => more,
+    }
 }
 
 /// A tool call's arguments, if they are a JSON object or stand for an empty one.

@@ -13,7 +13,7 @@ use super::{
     scan::{self, MOST_CONTAINERS, Stop},
 };
 
-const MOST_FIELDS: usize = 256;
+pub(super) const MOST_FIELDS: usize = 256;
 
 /// A field's new value as JSON text, or `None` to remove it.
 pub(crate) type Edit<'a> = (&'a str, Option<Bytes>);
@@ -118,29 +118,21 @@ impl Object {
         Self::parse(self.value(name)?).ok()
     }
 
-    /// The items of a field that is an array.
+    /// The items of a field that is an array. One too long to be all objects has none for us.
     pub fn items(&self, name: &str) -> impl Iterator<Item = Bytes> {
         let (array, mut items) =
             (self.raw(name).filter(|value| value.starts_with(b"[")).unwrap_or_default(), Vec::new());
-        let _ = scan::members(array, &mut |_, item| {
+        let scanned = scan::members(array, &mut |_, item| {
             items.push(item);
-            Ok(())
+            if items.len() <= MOST_CONTAINERS { Ok(()) } else { Err(Stop::Unwanted) }
         });
+        scanned.unwrap_or_else(|_| items.clear());
         items.into_iter().map(|item| self.bytes.slice_ref(&array[item]))
     }
 
     /// Those of them that are objects.
     pub fn children(&self, name: &str) -> impl Iterator<Item = Self> {
         self.items(name).filter(|item| item.starts_with(b"{")).filter_map(|item| Self::parse(item).ok())
-    }
-
-    /// The array `name`, which may be absent, with the items of `list` after its own. `list` must have some.
-    pub fn extended(&self, name: &str, list: Bytes) -> Bytes {
-        let own = self.raw(name).and_then(|array| array.strip_prefix(b"[")?.strip_suffix(b"]"));
-        match own.filter(|own| !own.trim_ascii().is_empty()) {
-            Some(own) => [b"[", own, b",", &list[1..]].concat().into(),
-            None => list,
-        }
     }
 
     /// The object with `edits` made, in pieces that share its memory. Of two edits to a field the later counts.

@@ -5,6 +5,7 @@ use serde::Deserialize;
 use super::{
     Billing, Delta,
     answer::{Glance, Holes},
+    bounded::{Bounded, items},
     json_text::{Raw, Text, parse, text},
 };
 use crate::types::{FinishReason, ToolCall};
@@ -33,8 +34,8 @@ struct Frame<'a> {
 struct Item<'a> {
     #[serde(rename = "type")]
     kind: Option<Text<'a>>,
-    content: Option<Vec<Item<'a>>>,
-    summary: Option<Vec<Item<'a>>>,
+    content: Option<Bounded<Item<'a>>>,
+    summary: Option<Bounded<Item<'a>>>,
     text: Raw<'a>,
     refusal: Raw<'a>,
     call_id: Raw<'a>,
@@ -115,7 +116,7 @@ impl Decoder {
             out.extend([Delta::Start { id: text(response.id)?, model: text(response.model)? }]);
         }
         if let Some(output) = frame.output {
-            serde_json::from_str::<Vec<Item>>(output.get())?.iter().try_for_each(|item| self.item(item, out))?;
+            serde_json::from_str::<Bounded<Item>>(output.get())?.iter().try_for_each(|item| self.item(item, out))?;
         }
         if frame.is_last() || frame.output.is_some() {
             out.extend([Delta::Finish(match word(&response.status) {
@@ -142,6 +143,6 @@ impl Decoder {
             }
             _ => {}
         }
-        item.content.iter().chain(&item.summary).flatten().try_for_each(|part| self.item(part, out))
+        items(&item.content).iter().chain(items(&item.summary)).try_for_each(|part| self.item(part, out))
     }
 }

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use memchr::memmem::Finder;
 
 use super::Object;
+use super::bounded::Bounded;
 use crate::types::Api;
 
 static FILE_ID: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""file_id""#));
@@ -46,7 +47,7 @@ impl Stored {
             Api::Responses => {
                 let in_tools = |name| {
                     body.children("tools")
-                        .find_map(|tool| tool.get(name).or_else(|| tool.get::<Vec<String>>(name)?.pop()))
+                        .find_map(|tool| tool.get(name).or_else(|| tool.get::<Bounded<String>>(name)?.last().cloned()))
                 };
                 let reference =
                     || body.children("input").find(|item| item.raw("type") == Some(br#""item_reference""#))?.get("id");

@@ -7,7 +7,8 @@ use crate::{
     types::{FinishReason, ToolCall},
     wire::{
         Billing, Delta,
-        answer::{Glance, Holes},
+        answer::{Glance, Holes, label, room_for_call},
+        bounded::{Bounded, items},
         json_text::{Raw, Text, parse, text},
     },
 };
@@ -17,7 +18,7 @@ use crate::{
 struct Completion<'a> {
     id: Raw<'a>,
     model: Raw<'a>,
-    choices: Option<Vec<Choice<'a>>>,
+    choices: Option<Bounded<Choice<'a>>>,
     usage: Raw<'a>,
     error: Raw<'a>,
     x_groq: Option<Groq<'a>>,
@@ -51,7 +52,7 @@ struct Message<'a> {
     audio: Raw<'a>,
     images: Raw<'a>,
     function_call: Raw<'a>,
-    tool_calls: Option<Vec<Call<'a>>>,
+    tool_calls: Option<Bounded<Call<'a>>>,
 }
 
 #[derive(Deserialize)]
@@ -71,9 +72,10 @@ struct Function<'a> {
 
 /// Mistral's content is a list of these.
 #[derive(Deserialize)]
-struct Part {
-    text: Option<String>,
-    thinking: Option<Vec<Part>>,
+#[serde(bound = "'de: 'a")]
+struct Part<'a> {
+    text: Raw<'a>,
+    thinking: Option<Bounded<Part<'a>>>,
 }
 
 impl<'a> Completion<'a> {
@@ -82,7 +84,7 @@ impl<'a> Completion<'a> {
     }
 
     fn choices(&self) -> &[Choice<'a>] {
-        self.choices.as_deref().unwrap_or_default()
+        items(&self.choices)
     }
 
     fn pieces(&self) -> impl Iterator<Item = &'a RawValue> {
@@ -110,7 +112,7 @@ impl<'a> Choice<'a> {
 impl<'a> Message<'a> {
     /// Every value that is content and is not empty.
     fn pieces(&self) -> impl Iterator<Item = &'a RawValue> {
-        let calls = self.tool_calls.iter().flatten();
+        let calls = items(&self.tool_calls).iter();
         let of_calls = calls.flat_map(|call| {
             let function = call.function.as_ref();
             [function.and_then(|function| function.arguments), function.and_then(|function| function.name), call.id]
@@ -159,6 +161,8 @@ pub(crate) struct Decoder {
     id: Option<String>,
     /// The provider's index and id for each tool call so far.
     calls: Vec<(Option<u64>, String)>,
+    /// The same for a call whose id came by itself, ahead of its name.
+    announced: Option<(Option<u64>, String)>,
 }
 
 impl Decoder {
@@ -167,8 +171,8 @@ impl Decoder {
         for choice in completion.choices().iter().filter(|choice| choice.index.unwrap_or(0) == 0).take(1) {
             if self.id.is_none() {
                 out.extend([Delta::Start {
-                    id: self.id.insert(text(completion.id)?).clone(),
-                    model: text(completion.model)?,
+                    id: self.id.insert(label(completion.id)?).clone(),
+                    model: label(completion.model)?,
                 }]);
             }
             choice.message().into_iter().try_for_each(|message| self.message(message, out))?;
@@ -180,44 +184,49 @@ impl Decoder {
 
     fn message(&mut self, message: &Message, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
         let mut say = |kind: fn(String) -> Delta, text: String| out.extend((!text.is_empty()).then(|| kind(text)));
-        say(Delta::Reasoning, text(message.reasoning_content.or(message.reasoning))?);
+        let reasoning = message.reasoning_content.filter(|reasoning| reasoning.get().len() > 2).or(message.reasoning);
+        say(Delta::Reasoning, text(reasoning)?);
         say(Delta::Text, text(message.content)?);
         if let Some(parts) = message.content.filter(|content| content.get().starts_with('[')) {
-            for part in serde_json::from_str::<Vec<Part>>(parts.get())? {
-                say(Delta::Reasoning, part.thinking.into_iter().flatten().filter_map(|part| part.text).collect());
-                say(Delta::Text, part.text.unwrap_or_default());
+            for part in &*serde_json::from_str::<Bounded<Part>>(parts.get())? {
+                say(
+                    Delta::Reasoning,
+                    items(&part.thinking).iter().map(|part| text(part.text)).collect::<Result<_, _>>()?,
+                );
+                say(Delta::Text, text(part.text)?);
             }
         }
         say(Delta::Refusal, text(message.refusal)?);
-        for call in message.tool_calls.iter().flatten() {
-            let function = call.function.as_ref();
-            let arguments = match function.and_then(|function| function.arguments) {
-                Some(object) if !is_string(&object) => object.get().into(),
-                arguments => text(arguments)?,
-            };
-            let (id, name) = (text(call.id)?, text(function.and_then(|function| function.name))?);
-            let (known, index) = (self.calls.len(), self.index_of(call.index, &id, !name.is_empty()));
-            // A result can only be paired with a call that has an id.
-            let id = if id.is_empty() && index == known {
-                format!("{}_{index}", self.id.as_deref().unwrap_or_default())
-            } else {
-                id
-            };
-            out.extend([Delta::Tool { index, call: ToolCall { id, name, arguments } }]);
-        }
-        Ok(())
+        items(&message.tool_calls).iter().try_for_each(|call| self.call(call).map(|step| out.extend(step)))
     }
 
     /// Numbers the calls from 0, also where a provider leaves `index` out or gives every call the same one.
-    fn index_of(&mut self, stated: Option<u64>, id: &str, has_name: bool) -> usize {
-        let continues = |(index, known): &(Option<u64>, String)| match (stated, id) {
-            (_, "") => !has_name && (stated.is_none() || *index == stated),
-            _ => *index == stated && known == id,
+    fn call(&mut self, call: &Call) -> serde_json::Result<Option<Delta>> {
+        let (function, stated) = (call.function.as_ref(), call.index);
+        let arguments = match function.and_then(|function| function.arguments) {
+            Some(object) if !is_string(&object) => object.get().into(),
+            arguments => text(arguments)?,
         };
-        self.calls.iter().rposition(continues).unwrap_or_else(|| {
-            self.calls.push((stated, id.into()));
-            self.calls.len() - 1
-        })
+        let (id, name) = (text(call.id)?, text(function.and_then(|function| function.name))?);
+        let announced = self.announced.take_if(|(index, _)| *index == stated).filter(|_| id.is_empty());
+        let id = announced.map_or(id, |(_, id)| id);
+        let continues = |(index, known): &(Option<u64>, String)| match &*id {
+            "" => name.is_empty() && (stated.is_none() || *index == stated),
+            id => *index == stated && known == id,
+        };
+        if let Some(index) = self.calls.iter().rposition(continues) {
+            return Ok(Some(Delta::Tool { index, call: ToolCall { arguments, ..ToolCall::default() } }));
+        }
+        if name.is_empty() && arguments.is_empty() {
+            self.announced = Some((stated, id));
+            return Ok(None);
+        }
+        let index = self.calls.len();
+        room_for_call(index)?;
+        self.calls.push((stated, id.clone()));
+        // A result can only be paired with a call that has an id.
+        let id = if id.is_empty() { format!("{}_{index}", self.id.as_deref().unwrap_or_default()) } else { id };
+        Ok(Some(Delta::Tool { index, call: ToolCall { id, name, arguments } }))
     }
 
     fn finish_reason(&self, reason: &str) -> FinishReason {
@@ -264,7 +273,9 @@ mod tests {
             (parts, None),
             (call("a", "f", "{"), None),
             (call("", "", "}"), None),
-            (call("b", "g", "[]"), Some("stop")),
+            (json!({"reasoning_content": "", "reasoning": "m"}), None),
+            (call("b", "", ""), None),
+            (call("", "g", "[]"), Some("stop")),
         ] {
             let event = json!({"choices": [{"delta": delta, "finish_reason": finish}]}).to_string();
             decoder.decode(event.as_bytes(), &mut answer).unwrap();
@@ -272,6 +283,6 @@ mod tests {
         let calls: Vec<_> =
             answer.tool_calls.iter().map(|call| format!("{} {}{}", call.id, call.name, call.arguments)).collect();
         assert_eq!(calls, ["a f{}", "b g[]"]);
-        assert_eq!((&*answer.reasoning, &*answer.text, answer.finish), ("hm", "hi", Some(FinishReason::ToolCalls)));
+        assert_eq!((&*answer.reasoning, &*answer.text, answer.finish), ("hmm", "hi", Some(FinishReason::ToolCalls)));
     }
 }

@@ -6,7 +6,8 @@ use crate::{
     types::{FinishReason, ToolCall},
     wire::{
         Billing, Delta,
-        answer::{Glance, Holes},
+        answer::{Glance, Holes, label, room_for_call},
+        bounded::{Bounded, items},
         json_text::{Raw, Text, parse, text},
     },
 };
@@ -19,7 +20,7 @@ struct Frame<'a> {
     kind: Option<Text<'a>>,
     id: Raw<'a>,
     model: Raw<'a>,
-    content: Option<Vec<Block<'a>>>,
+    content: Option<Bounded<Block<'a>>>,
     stop_reason: Option<Text<'a>>,
     usage: Raw<'a>,
     error: Raw<'a>,
@@ -97,9 +98,9 @@ impl Decoder {
     pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Holes<'a>> {
         let frame: Frame = parse(data)?;
         if let Some(message) = frame.message.as_deref().or(frame.content.as_ref().map(|_| &frame)) {
-            out.extend([Delta::Start { id: text(message.id)?, model: text(message.model)? }]);
+            out.extend([Delta::Start { id: label(message.id)?, model: label(message.model)? }]);
         }
-        for (index, block) in (0..).zip(frame.content.iter().flatten()) {
+        for (index, block) in (0..).zip(items(&frame.content)) {
             self.block(Some(index), block, out)?;
             self.end_block(Some(index), out);
         }
@@ -123,6 +124,7 @@ impl Decoder {
         out.extend((!thought.is_empty()).then_some(Delta::Reasoning(thought)));
         out.extend((!said.is_empty()).then_some(Delta::Text(said)));
         if block.kind.as_ref().is_some_and(|kind| kind.0 == "tool_use") {
+            room_for_call(self.calls.len())?;
             let call = ToolCall { id: text(block.id)?, name: text(block.name)?, arguments: String::new() };
             out.extend([Delta::Tool { index: self.calls.len(), call }]);
             self.calls.push((at, Some(block.input.map_or("{}", |input| input.get()).into())));

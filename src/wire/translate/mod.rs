@@ -23,13 +23,6 @@ pub(crate) fn reply(body: &[u8], from: Api, to: Api, unix_time: u64) -> serde_js
     codec::reply(to, &answer, unix_time)
 }
 
-/// The stream that a provider owed us when it sent a plain reply.
-pub(crate) fn as_stream(body: &[u8], api: Api, unix_time: u64) -> serde_json::Result<Bytes> {
-    let (mut translator, mut deltas) = (Translator::new(api, api, unix_time, true)?, Vec::new());
-    translator.decoder.decode(body, &mut deltas)?;
-    Ok([translator.encode(deltas), translator.end()].concat().into())
-}
-
 /// Rewrites a stream's events in another API.
 #[derive(Debug)]
 pub(crate) struct Translator {

@@ -151,6 +151,7 @@ fn what_would_lose_its_meaning_is_refused_by_name() {
         (Api::Chat, json!({"tools": [{"type": "web_search"}]}), "not a function"),
         (Api::Chat, part(json!({"type": "input_audio", "input_audio": {}})), "audio"),
         (Api::Chat, part(json!({"type": "file", "file": {"file_id": "f"}})), "a file id"),
+        (Api::Chat, json!({"messages": [Value::from_iter((0..257).map(|n| (n.to_string(), 0)))]}), "so large"),
         (Api::Chat, json!({"messages": "a secret"}), "where a list belongs"),
         (Api::Messages, json!({"tools": [{"type": "web_search_20250305", "name": "w"}]}), "Anthropic hosts"),
         (Api::Messages, json!({"mcp_servers": [{}]}), "mcp_servers"),
@@ -170,6 +171,30 @@ fn parallel_calls_without_ids_stay_apart() {
     let body = json!({"id": "r", "choices": [{"message": {"tool_calls": [call("f"), call("g")]}}]}).to_string();
     let message: Value = serde_json::from_slice(&reply(body.as_bytes(), Api::Chat, Api::Messages, 0).unwrap()).unwrap();
     assert_eq!([&message["content"][0]["id"], &message["content"][1]["id"]], ["r_0", "r_1"]);
+}
+
+#[test]
+fn a_choice_of_tools_goes_only_with_tools() {
+    let request = r#"{"model":"m","tools":[],"tool_choice":{"type":"auto"}}"#;
+    assert_eq!(translated(Api::Messages, "m", request).unwrap().0, r#"{"model":"m"}"#);
+}
+
+#[test]
+fn half_of_a_surrogate_pair_costs_one_character() {
+    let event = |text| format!("data: {{\"choices\":[{{\"delta\":{{\"content\":\"{text}\"}}}}]}}\n\n");
+    let (run, mut answer) = ([r"a\ud83d", "b", r"\ude00c\ud83d\n\ud83d\ude00"].map(event).concat(), Answer::default());
+    Decoder::new(Api::Chat).decode_run(run.as_bytes(), &mut answer).unwrap();
+    assert_eq!(answer.text, "a\u{fffd}b\u{fffd}c\u{fffd}\n😀");
+}
+
+#[test]
+fn lists_and_labels_of_a_reply_are_bounded() {
+    let message = |block: Value, count| json!({"id": "é".repeat(999), "content": vec![block; count]}).to_string();
+    let translated = |block, count| reply(message(block, count).as_bytes(), Api::Messages, Api::Chat, 0);
+    for (block, most) in [(json!({}), 16_384), (json!({"type": "tool_use"}), 4096)] {
+        let completion: Value = serde_json::from_slice(&translated(block.clone(), most).unwrap()).unwrap();
+        assert!(completion["id"] == "é".repeat(128) && translated(block, most + 1).is_err());
+    }
 }
 
 fn any_answer() -> impl Strategy<Value = Vec<Delta>> {

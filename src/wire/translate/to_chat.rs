@@ -36,6 +36,7 @@ pub(in crate::wire) fn to_chat(body: &Object, preset: &Preset, changes: &mut Cha
                     View::each_of(value)?.iter().map(|one| tool(one, changes)).collect::<Result<Vec<_>, _>>()?;
                 out.with_any_list(name, &tools)
             }
+            "tool_choice" if body.items("tools").next().is_none() => out,
             "tool_choice" => tool_choice(out, &View::of(value)?)?,
             "container" | "mcp_servers" | "inference_geo" => return lacks(format!("`{name}`")),
             "system" | "thinking" | "output_config" | "output_format" => out,

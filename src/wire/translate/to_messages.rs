@@ -5,6 +5,7 @@ use crate::{
     config::{Feature, ToolIds},
     wire::{
         Object,
+        bounded::Bounded,
         dialect::refuse_lacking,
         json_text::{Fields, arguments_object, quoted},
         outgoing::{Changes, Lacks, lacks},
@@ -85,7 +86,7 @@ fn takes_sampling(model: &str) -> bool {
 
 fn stop_sequences(stop: &str) -> Result<String, Lacks> {
     let stop = if stop.starts_with('"') { format!("[{stop}]") } else { stop.into() };
-    let is_blank = serde_json::from_str::<Vec<String>>(&stop)?.iter().any(|stop| stop.trim().is_empty());
+    let is_blank = serde_json::from_str::<Bounded<String>>(&stop)?.iter().any(|stop| stop.trim().is_empty());
     if is_blank { lacks("a `stop` that is only white space") } else { Ok(stop) }
 }
 

@@ -4,22 +4,27 @@ use std::borrow::Cow;
 
 use crate::wire::{
     json_text::Text,
+    object::MOST_FIELDS,
     outgoing::{Lacks, lacks},
-    scan,
+    scan::{self, MOST_CONTAINERS, Stop},
 };
 
 /// An object's names, and their values as JSON text.
 #[derive(Default)]
 pub(super) struct View<'a>(Vec<(Cow<'a, str>, &'a str)>);
 
-/// The name and value of each member, in JSON text. An array's members have no name.
-fn members(json: &str) -> Result<Vec<(&str, &str)>, Lacks> {
-    let mut members = Vec::new();
+/// Up to `most` members, each read from its name and value in JSON text. An array's members have no name.
+fn members<'a, T>(
+    json: &'a str,
+    most: usize,
+    read: impl Fn(&'a str, &'a str) -> Result<T, Lacks>,
+) -> Result<Vec<T>, Lacks> {
+    let (mut members, mut refusal) = (Vec::new(), None);
     let scanned = scan::members(json.as_bytes(), &mut |name, value| {
-        members.push((&json[name], &json[value]));
-        Ok(())
+        let member = if members.len() < most { read(&json[name], &json[value]) } else { lacks("so large an object") };
+        member.map(|member| members.push(member)).map_err(|lacks| refusal = Some(lacks)).map_err(|()| Stop::Unwanted)
     });
-    scanned.map_or_else(|_| lacks("malformed JSON"), |()| Ok(members))
+    scanned.map_or_else(|_| refusal.map_or_else(|| lacks("malformed JSON"), Err), |()| Ok(members))
 }
 
 /// A JSON string's text between its quotes, escapes and all.
@@ -36,15 +41,14 @@ impl<'a> View<'a> {
         if !object.starts_with('{') {
             return lacks("another value where an object belongs");
         }
-        let fields = members(object)?.into_iter().map(|(name, value)| Ok((unescaped(name)?, value)));
-        fields.collect::<Result<_, _>>().map(Self)
+        members(object, MOST_FIELDS, |name, value| Ok((unescaped(name)?, value))).map(Self)
     }
 
     pub fn each_of(list: &'a str) -> Result<Vec<Self>, Lacks> {
         if !list.starts_with('[') {
             return lacks("another value where a list belongs");
         }
-        members(list)?.into_iter().map(|(_, item)| Self::of(item)).collect()
+        members(list, MOST_CONTAINERS, |_, item| Self::of(item))
     }
 
     /// A field's JSON text, unless it is absent or null. Of a repeated field the last counts.

@@ -1,0 +1,57 @@
+//! Lists that cannot take much more memory than their text.
+
+use std::{fmt, ops::Deref};
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{Error, SeqAccess, Visitor},
+};
+
+/// Choices, blocks or calls in one list of a reply. Each is a large struct here, however small its text.
+const MOST_ITEMS: usize = 16_384;
+
+/// A list of at most [`MOST_ITEMS`].
+pub(super) struct Bounded<T>(Vec<T>);
+
+impl<T> Deref for Bounded<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> Default for Bounded<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Bounded<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for Bounded<T> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a list of at most {MOST_ITEMS} items")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(item) = items.next_element()? {
+            if self.len() == MOST_ITEMS {
+                return Err(Error::invalid_length(MOST_ITEMS + 1, &self));
+            }
+            self.0.push(item);
+        }
+        Ok(self)
+    }
+}
+
+/// The items of a list that may be absent.
+pub(super) fn items<T>(list: &Option<Bounded<T>>) -> &[T] {
+    list.as_deref().unwrap_or_default()
+}
