@@ -16,17 +16,17 @@ type Job = fn(usize) -> (&'static str, Value, Behaviour);
 const TRANSLATED: &str = "protocol = 'anthropic'";
 
 fn short_turns(bytes: usize) -> Value {
-    let turn = |n: usize| json!({"role": (["user", "assistant"][n % 2]), "content": "And then? ".repeat(7)});
-    json!({"model": "chat", "messages": Vec::from_iter((0..bytes / 100).map(turn))})
+    let turn = |n: usize| json!({"role": (["user", "assistant"][n % 2]), "content": "And then? ".repeat(27)});
+    json!({"model": "chat", "messages": Vec::from_iter((0..(bytes / 300) | 1).map(turn))})
 }
 
 fn tool_calls(bytes: usize) -> Value {
     let call_and_result = |n| {
         let call = json!({"id": format!("call_{n}"), "function": {"name": "look", "arguments": "{}"}});
-        let result = json!({"role": "tool", "tool_call_id": call["id"], "content": "Nothing. ".repeat(40)});
+        let result = json!({"role": "tool", "tool_call_id": call["id"], "content": "Nothing. ".repeat(95)});
         [json!({"role": "assistant", "tool_calls": [call]}), result]
     };
-    json!({"model": "chat", "messages": Vec::from_iter((0..bytes / 500).flat_map(call_and_result))})
+    json!({"model": "chat", "messages": Vec::from_iter((0..bytes / 1000).flat_map(call_and_result))})
 }
 
 fn stream(bytes: usize) -> (&'static str, Value, Behaviour) {
@@ -39,7 +39,9 @@ fn stream(bytes: usize) -> (&'static str, Value, Behaviour) {
 async fn cost((settings, request, reply): (&str, Value, Behaviour)) -> String {
     let fake = FakeProvider::start("fake").unwrap();
     fake.set(reply);
-    let gateway = Served::start(folder_with(&format!("workers = 1\n{}", provider(&fake, settings))).path());
+    // With a price given, reading the built-in table is not counted as part of the job.
+    let settings = format!("workers = 1\n{}\n[prices.m]\ninput = 1\noutput = 1", provider(&fake, settings));
+    let gateway = Served::start(folder_with(&settings).path());
     let call = bare(format!("http://{}/v1/chat/completions", gateway.1), request.to_string().into());
     let idle = gateway.kilobytes("VmRSS");
     let microseconds = cpu_each(gateway.0.id(), (1, 10), call).await;
