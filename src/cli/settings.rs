@@ -39,7 +39,8 @@ fn dotenv(path: &Path) -> Result<Vec<(String, String)>, ConfigError> {
         }
         text => text.map_err(|error| ConfigError::unreadable(path, &error))?,
     };
-    dotenvy::from_read_iter(text.trim_start_matches('\u{feff}').as_bytes()).collect::<Result<_, _>>().map_err(|error| {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    dotenvy::from_read_iter(text.as_bytes()).collect::<Result<_, _>>().map_err(|error| {
         // The parser's own message would quote the line, key and all.
         let is_bad = |line: &str| matches!(&error, dotenvy::Error::LineParse(bad, _) if bad.lines().take(1).any(|bad| line.contains(bad.trim())));
         let place = text.lines().position(is_bad).map(|index| format!(":{}", index + 1)).unwrap_or_default();
