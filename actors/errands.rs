@@ -72,7 +72,7 @@ pub(super) async fn locate(stored: &Stored, sites: &[Site], shared: &Shared) -> 
         let name = &sites[index].endpoint.name;
         match answer.map(|body| Object::parse(body).ok().and_then(|found| found.get::<String>("id"))) {
             Ok(Some(found)) if found == stored.id => {
-                shared.pins.insert(found, name.clone());
+                shared.pins.insert(&found, name.clone());
                 return Ok(index);
             }
             Err(failure) if !matches!(failure.status, Some(400 | 404 | 405 | 501)) => {

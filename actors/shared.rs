@@ -1,25 +1,21 @@
 //! The little that all threads share. Everything else belongs to one actor.
 
 use std::sync::{
-    Arc, LazyLock, Mutex,
+    Arc, Mutex,
     atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
 };
 
 use actix::Addr;
-use moka::policy::EvictionPolicy;
 use rand::{SeedableRng, rngs::SmallRng};
 
 use super::Router;
 use crate::{
     config::{Config, ConfigError, Settings},
     policy::{Allowance, Purse},
-    store::{Buffers, Cache, Ledger, lock, today},
+    store::{Buffers, Cache, Ledger, Pins, lock, today},
     telemetry::Telemetry,
     types::{RedisStatus, Usd},
 };
-
-/// About 100,000 ids. One that is forgotten is found again by asking.
-const PINS_BYTES: u64 = 24 << 20;
 
 pub(crate) struct Shared {
     pub(super) retries: Mutex<Allowance>,
@@ -28,8 +24,8 @@ pub(crate) struct Shared {
     pub(super) purse: Mutex<Purse>,
     pub(super) ledger: Ledger,
     pub(super) cache: Option<Arc<Cache>>,
-    /// Who holds each recent response or file.
-    pub(super) pins: LazyLock<moka::sync::Cache<String, Arc<str>>>,
+    /// Who holds each recent response or file. One that is forgotten is found again by asking.
+    pub(super) pins: Pins,
     #[cfg(feature = "redis")]
     pub(super) redis: Option<super::sharing::Sharing>,
     pub(super) telemetry: Telemetry,
@@ -52,10 +48,7 @@ impl Shared {
             purse: purse.into(),
             ledger,
             cache: config.cache.clone().map(|rules| Arc::new(Cache::new(rules))),
-            pins: LazyLock::new(|| {
-                let pins = moka::sync::Cache::builder().max_capacity(PINS_BYTES).eviction_policy(EvictionPolicy::lru());
-                pins.weigher(|id: &String, _| u32::try_from(id.len() + 200).unwrap_or(u32::MAX)).build()
-            }),
+            pins: Pins::default(),
             #[cfg(feature = "redis")]
             redis: super::sharing::Sharing::new(settings)?,
             telemetry: Telemetry::default(),

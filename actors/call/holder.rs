@@ -11,7 +11,7 @@ impl Call {
     /// Remembers who issued a response's id.
     pub(super) fn pin(&self, id: Option<String>, origin: &Attempt) {
         if let Some(id) = id {
-            self.home.shared.pins.insert(id, origin.provider.clone());
+            self.home.shared.pins.insert(&id, origin.provider.clone());
         }
     }
 

@@ -1,10 +1,11 @@
-//! What outlasts a call: spend, prices, cached answers, and the count of bytes held.
+//! What outlasts a call: spend, prices, cached answers, who holds what, and the count of bytes held.
 
 mod book;
 mod buffers;
 mod cache;
 mod ledger;
 mod ledger_file;
+mod pins;
 mod prices;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
@@ -20,6 +21,7 @@ pub(crate) use cache::{Cache, Copy, Key as CacheKey, Lead, Lookup};
 pub(crate) use ledger::Ledger;
 #[cfg(fuzzing)]
 pub use ledger_file::ledger;
+pub(crate) use pins::Pins;
 pub(crate) use prices::{Prices, Tariff};
 
 const DAY: u64 = 24 * 60 * 60;

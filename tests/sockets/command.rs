@@ -51,7 +51,8 @@ fn exit_statuses_tell_a_mistake_from_a_failure() {
 async fn keys_come_from_dotenv_and_a_broken_one_is_not_quoted() {
     let fake = FakeProvider::start("a").unwrap();
     let folder = folder_for(&fake, "api_key_env = 'A_KEY'");
-    fs::write(folder.path().join(".env"), format!("\u{feff}# keys\r\n\r\n# more\rexport A_KEY = \"{KEY}\"\r\n")).unwrap();
+    fs::write(folder.path().join(".env"), format!("\u{feff}# keys\r\n\r\n# more\rexport A_KEY = \"{KEY}\"\r\n"))
+        .unwrap();
     http(Served::start(folder.path()).1, CHAT, &[], PLAIN).await;
     assert_eq!(fake.requests()[0].header("authorization"), Some(&*format!("Bearer {KEY}")));
     fs::write(folder.path().join(".env"), format!("B=1\nA_KEY: {KEY}\n")).unwrap();
