@@ -47,7 +47,7 @@ pub async fn queue_cost() {
 /// 10,000 requests at once, at a provider that enforces its own limits. Each case takes a little over a minute.
 pub async fn against_a_quota() {
     println!(
-        "| rpm | tpm | Answered | Refused | Slowest refusal | 429s from the provider | Quota used in the first minute |"
+        "| rpm | tpm | Answered | Refused | Of those, after 1 s | 429s from the provider | Quota used in the first minute |"
     );
     println!("|---|---|---|---|---|---|---|");
     let rows: FuturesUnordered<_> =
@@ -70,17 +70,17 @@ async fn burst(rpm: u64, tpm: u64) -> String {
     let limited = fake.config().with(|provider| (provider.rpm, provider.tpm) = (Some(rpm), Some(tpm)));
     let (router, began) = (Understudy::start(Config::new().provider(limited)).unwrap().router(), Instant::now());
     let mut replies: FuturesUnordered<_> = (0..10_000).map(|_| router.send(request())).collect();
-    let (mut answered, mut refused, mut slowest_refusal) = (0, 0, Duration::ZERO);
+    let (mut answered, mut refused, mut late) = (0, 0, 0);
     while let Some(reply) = replies.next().await {
         match reply.unwrap() {
             Ok(_) => answered += 1,
             Err(error) if error.kind() == ErrorKind::Throttled => {
-                (refused, slowest_refusal) = (refused + 1, began.elapsed())
+                (refused, late) = (refused + 1, late + usize::from(began.elapsed() > Duration::from_secs(1)))
             }
             Err(error) => panic!("{error}"),
         }
     }
     let in_first_minute = fake.requests().iter().filter(|call| call.at < began + Duration::from_secs(60)).count();
     let (used, refusals) = (100.0 * in_first_minute as f64 / most as f64, refusals.load(SeqCst));
-    format!("| {rpm} | {tpm} | {answered} | {refused} | {slowest_refusal:.2?} | {refusals} | {used:.1}% |")
+    format!("| {rpm} | {tpm} | {answered} | {refused} | {late} | {refusals} | {used:.1}% |")
 }
