@@ -1,5 +1,5 @@
 # The gateway as an image. docs/deploying.md says how to run it.
-FROM rust:1.95-slim-trixie AS build
+FROM rust:1.100-slim-trixie AS build
 WORKDIR /build
 COPY . .
 RUN cargo build --locked --release --bin understudy

@@ -74,7 +74,7 @@ impl Draft {
 /// Joins pieces in the memory of the longest, since fresh pages for a large prompt cost as much as sending it.
 fn joined_in_place(mut pieces: Vec<Bytes>) -> Bytes {
     let longest = (0..pieces.len()).max_by_key(|index| pieces[*index].len()).unwrap_or_default();
-    let mut whole = pieces.get_mut(longest).map(std::mem::take).map(Vec::from).unwrap_or_default();
+    let mut whole = pieces.get_mut(longest).map(std::mem::take).map_or_default(Vec::from);
     whole.splice(..0, pieces[..longest].concat());
     whole.extend(pieces[longest..].concat());
     whole.into()

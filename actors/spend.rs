@@ -196,7 +196,7 @@ impl Spend {
         status.cost_today_usd = self.purse.spent(today());
         status.unpriced_requests = self.by_model.values().map(|totals| totals.unpriced_requests).sum();
         for model in &mut status.models {
-            let spent = self.by_model.get(&model.name).map(|totals| totals.cost_usd).unwrap_or_default();
+            let spent = self.by_model.get(&model.name).map_or_default(|totals| totals.cost_usd);
             let is_priced = spent > Usd::ZERO || !matches!(self.prices.tariff(&model.name, now), Tariff::Unknown);
             model.cost_usd = is_priced.then_some(spent);
         }

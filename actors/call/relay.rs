@@ -216,7 +216,7 @@ impl Call {
             sent => sent.is_ok(),
         };
         let is_wanted = is_taken || self.lead.as_ref().is_some_and(Lead::has_followers);
-        if is_wanted { Ok(()) } else { Err(Halt::Abandoned("the caller left")) }
+        is_wanted.ok_or(Halt::Abandoned("the caller left"))
     }
 
     async fn conclude(&mut self, mut flight: Flight, outlet: &mut Outlet) -> Receipt {

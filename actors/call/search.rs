@@ -218,7 +218,7 @@ impl Call {
             held: shared.buffers.share(),
         };
         let mut outgoing = exchange.outgoing();
-        permit.left_out = outgoing.as_mut().map(|outgoing| std::mem::take(&mut outgoing.left_out)).unwrap_or_default();
+        permit.left_out = outgoing.as_mut().map_or_default(|outgoing| std::mem::take(&mut outgoing.left_out));
         permit.send(now);
         let span = self.story.attempt(self.request.api, endpoint, permit.model(), now);
         self.flights.push(Flight::new(seat, permit, watch, span, now).awaiting(exchange.run(outgoing), limit, now));

@@ -28,7 +28,7 @@ fn cost_is_exact_estimated_or_unpriced_but_never_silently_free() {
         assert_eq!(world.reply().await.cost(), exact(0.5));
         a.script.queue([well().pace(secs(0.1)).cut_after(2)]);
         let cut = world.stream(hello().stream()).await.1.unwrap_err();
-        assert!(matches!(cut.attempts()[0].cost, Cost::Estimated(usd) if usd > Usd::ZERO));
+        std::assert_matches!(cut.attempts()[0].cost, Cost::Estimated(usd) if usd > Usd::ZERO);
         let status = world.status(0).await;
         assert_eq!((status.unpriced_requests, status.models[2].cost_usd), (1, None));
     });

@@ -113,6 +113,7 @@ fn a_slow_subscriber_is_told_what_it_missed_and_an_actor_can_subscribe() {
         world.router.send(Subscribe::recipient(Counter(count.clone()).start().recipient())).await.unwrap();
         world.traffic(4100, 0.001, |_| Complete::new("unknown")).await;
         sleep(secs(1.0)).await;
-        assert!(matches!(slow.next().await, Some(Event::Missed(4))) && count.get() == 4100);
+        std::assert_matches!(slow.next().await, Some(Event::Missed(4)));
+        assert_eq!(count.get(), 4100);
     });
 }

@@ -58,7 +58,7 @@ pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
     for route in endpoints.iter().flat_map(|endpoint| endpoint.models.keys()).filter(|route| serving(*route) == 1) {
         eprintln!("warning: the route `{route}` has no backup");
     }
-    if failures == 0 { Ok(()) } else { Err(Failure::Other(format!("{failures} of {} checks failed", rows.len() - 1))) }
+    (failures == 0).ok_or_else(|| Failure::Other(format!("{failures} of {} checks failed", rows.len() - 1)))
 }
 
 /// With no model to ask for, all that can be learned is whether anybody is there.

@@ -78,7 +78,7 @@ pub(super) async fn run() -> Result<(), Failure> {
     system.shutdown().await;
     let Seen { sent, lost, slowest_ever, .. } = *seen.borrow();
     writeln!(out, "\n{sent} requests, {lost} lost. The slowest took {}.", spoken(slowest_ever))?;
-    if lost == 0 { Ok(()) } else { Err(Failure::Other(format!("{lost} requests were lost"))) }
+    (lost == 0).ok_or_else(|| Failure::Other(format!("{lost} requests were lost")))
 }
 
 /// The same providers behind the status page, under steady traffic until Ctrl-C.

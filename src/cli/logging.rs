@@ -16,16 +16,8 @@ pub(super) enum LogFormat {
     Json,
 }
 
-/// Sends the last spans when dropped.
-pub(super) struct Tracing(Option<SdkTracerProvider>);
-
-impl Drop for Tracing {
-    fn drop(&mut self) {
-        self.0.take().map(|provider| provider.shutdown());
-    }
-}
-
-pub(super) fn start(format: LogFormat) -> Result<Tracing, Failure> {
+/// Starts logging and tracing. The guard that it returns exports the last spans when dropped.
+pub(super) fn start(format: LogFormat) -> Result<impl Sized, Failure> {
     let filter = EnvFilter::try_from_default_env()
         .unwrap_or_else(|_| EnvFilter::new(format!("warn,understudy=info,{SPANS}=off")));
     let log = fmt::layer().with_writer(io::stderr).with_target(false);
@@ -41,7 +33,7 @@ pub(super) fn start(format: LogFormat) -> Result<Tracing, Failure> {
             .with_filter(Targets::new().with_target(SPANS, Level::INFO))
     });
     tracing_subscriber::registry().with(log.with_filter(filter)).with(traces).init();
-    Ok(Tracing(provider))
+    Ok(std::mem::DropGuard::new(provider, |provider| drop(provider.map(|provider| provider.shutdown()))))
 }
 
 /// OTLP over HTTP, if the standard variables name an endpoint.

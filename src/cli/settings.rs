@@ -43,7 +43,7 @@ fn dotenv(path: &Path) -> Result<Vec<(String, String)>, ConfigError> {
     dotenvy::from_read_iter(text.as_bytes()).collect::<Result<_, _>>().map_err(|error| {
         // The parser's own message would quote the line, key and all.
         let is_bad = |line: &str| matches!(&error, dotenvy::Error::LineParse(bad, _) if bad.lines().take(1).any(|bad| line.contains(bad.trim())));
-        let place = text.lines().position(is_bad).map(|index| format!(":{}", index + 1)).unwrap_or_default();
+        let place = text.lines().position(is_bad).map_or_default(|index| format!(":{}", index + 1));
         ConfigError::new("", format!("{}{place}: this is not a variable", path.display()))
             .fix("write NAME=value, with quotes around a value that has spaces")
     })

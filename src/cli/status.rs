@@ -36,7 +36,7 @@ pub(super) async fn run(arguments: &Arguments) -> Result<(), Failure> {
             .fold(client.get(format!("{url}/status")), |request, key| request.bearer_auth(key.expose_secret()));
         let answer = async {
             let mut response = request.send().await.map_err(|error| error.to_string())?;
-            response.status().is_success().then_some(()).ok_or(format!("it answered {}", response.status()))?;
+            response.status().is_success().ok_or(format!("it answered {}", response.status()))?;
             response.json::<Value>().limit(64 << 20).await.map_err(|error| error.to_string())
         };
         let answer = answer.await.map_err(|why: String| Failure::Other(format!("no status from {url}: {why}")));
@@ -77,8 +77,7 @@ fn describe(status: &Value) -> String {
     let time = |value: &Value| value.as_f64().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map(spoken);
     let heading = ["provider", "health", "for", "breaker", "success", "p50", "running", "waiting", "today", "why"];
     let row = |provider: &Value| {
-        let next_probe =
-            time(&provider["next_probe_seconds"]).map(|time| format!("; next probe in {time}")).unwrap_or_default();
+        let next_probe = time(&provider["next_probe_seconds"]).map_or_default(|time| format!("; next probe in {time}"));
         vec![
             text(&provider["name"]),
             text(&provider["health"]),

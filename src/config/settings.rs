@@ -95,7 +95,7 @@ impl Config {
 }
 
 pub(super) fn require(holds: bool, setting: &str, rule: &str) -> Result<(), ConfigError> {
-    if holds { Ok(()) } else { Err(ConfigError::new(setting, format!("`{setting}` must be {rule}"))) }
+    holds.ok_or_else(|| ConfigError::new(setting, format!("`{setting}` must be {rule}")))
 }
 
 pub(super) fn positive(setting: &str, count: impl Into<Option<u64>>) -> Result<(), ConfigError> {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use actix_web::http::header::{self, HeaderMap, HeaderValue};
-use ring::digest::{Digest, SHA256, digest};
+use aws_lc_rs::digest::{Digest, SHA256, digest};
 use secrecy::ExposeSecret;
 use subtle::ConstantTimeEq;
 
@@ -77,7 +77,7 @@ fn demand(key: &Digest, name: &str, headers: &HeaderMap) -> Result<(), Problem> 
     let is_right = |offered: &[u8]| digest(&SHA256, offered).as_ref().ct_eq(key.as_ref()).into();
     let refusal =
         || Problem::new(401, "invalid_api_key", format!("this gateway needs {name}, as `Authorization: Bearer KEY`"));
-    credentials(headers).any(is_right).then_some(()).ok_or_else(refusal)
+    credentials(headers).any(is_right).ok_or_else(refusal)
 }
 
 /// What tells one caller from another, whichever header it is in.

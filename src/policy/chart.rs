@@ -46,7 +46,7 @@ impl Chart {
             |recent: &Recent<128>| Some(Percentiles { p50: recent.percentile(50, 1)?, p95: recent.percentile(95, 1)? });
         let (failures, calls) = self.failures;
         Vitals {
-            health_for: self.health.map(|(_, since)| now - since).unwrap_or_default(),
+            health_for: self.health.map_or_default(|(_, since)| now - since),
             attempts: Verdict::ALL.into_iter().zip(self.counts).collect(),
             success_rate: (calls > 0).then(|| 1.0 - f64::from(failures.count_ones()) / f64::from(calls)),
             latency: percentiles(&self.latency),

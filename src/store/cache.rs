@@ -6,9 +6,9 @@ use std::{
     time::Instant,
 };
 
+use aws_lc_rs::digest;
 use bytes::Bytes;
 use moka::policy::EvictionPolicy;
-use ring::digest;
 use tokio::sync::watch;
 
 use super::lock;

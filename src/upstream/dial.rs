@@ -51,10 +51,9 @@ impl Trust {
                 mistake("this system has no root certificates").fix("install `ca-certificates`, or set `ca_file`")
             );
         }
-        // An application's own choice comes first. Ring is ours because it builds with nothing but a C compiler.
-        #[expect(deprecated, reason = "only for its lack of post-quantum key exchange")]
-        let ring = || Arc::new(rustls::crypto::ring::default_provider());
-        let crypto = rustls::crypto::CryptoProvider::get_default().cloned().unwrap_or_else(ring);
+        // An application's own choice comes first. Ours is rustls's default, which has post-quantum key exchange.
+        let aws_lc = || Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let crypto = rustls::crypto::CryptoProvider::get_default().cloned().unwrap_or_else(aws_lc);
         let versions = ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions();
         let mut config =
             versions.map_err(|error| mistake(&error.to_string()))?.with_root_certificates(roots).with_no_client_auth();

@@ -14,7 +14,7 @@ const MOST_CALLS: usize = 4096;
 
 /// Checks that an answer with `calls` may have another.
 pub(super) fn room_for_call(calls: usize) -> serde_json::Result<()> {
-    if calls < MOST_CALLS { Ok(()) } else { Err(Error::custom("it has too many tool calls")) }
+    (calls < MOST_CALLS).ok_or_else(|| Error::custom("it has too many tool calls"))
 }
 
 /// An answer's id or model, short enough to be repeated in every event.

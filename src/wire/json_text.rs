@@ -1,6 +1,6 @@
 //! Reading and writing JSON as text, so that values which we only pass on are never taken apart.
 
-use std::{borrow::Cow, fmt, ops::Range, str::Utf8Chunk};
+use std::{borrow::Cow, fmt, str::Utf8Chunk};
 
 use bytes::Bytes;
 use serde::{
@@ -22,12 +22,6 @@ pub(super) fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Resu
 
 pub(super) fn utf8(bytes: &[u8]) -> serde_json::Result<&str> {
     simdutf8::basic::from_utf8(bytes).map_err(|_| serde_json::Error::custom("it is not UTF-8"))
-}
-
-/// Where `part` lies within `whole`, which it was borrowed from.
-pub(super) fn span(whole: &[u8], part: &[u8]) -> Range<usize> {
-    let start = part.as_ptr().addr() - whole.as_ptr().addr();
-    start..start + part.len()
 }
 
 /// A string that is only copied if it has escapes.
@@ -110,7 +104,7 @@ pub(super) fn joined<'a>(items: impl Iterator<Item = &'a [u8]>) -> Bytes {
 
 /// The items of `own`, if it is a list, and then those of `more`, which must have some.
 pub(crate) fn extended(own: Option<&[u8]>, more: Bytes) -> Bytes {
-    match own.and_then(|own| own.strip_prefix(b"[")?.strip_suffix(b"]")).filter(|own| !own.trim_ascii().is_empty()) {
+    match own.and_then(|own| own.strip_circumfix(b"[", b"]")).filter(|own| !own.trim_ascii().is_empty()) {
         Some(own) => [b"[", own, b",", &more[1..]].concat().into(),
         None => more,
     }

@@ -46,7 +46,7 @@ impl Object {
         let (text, mut fields) = (utf8(&bytes)?, Vec::with_capacity(8));
         let scanned = scan::members(&bytes, &mut |name, value| {
             fields.push((Name::read(text, name).ok_or(Stop::Unwanted)?, value));
-            if fields.len() <= MOST_FIELDS { Ok(()) } else { Err(Stop::Unwanted) }
+            (fields.len() <= MOST_FIELDS).ok_or(Stop::Unwanted)
         });
         let refusal = match scanned {
             // The parser can say what is wrong, and where.
@@ -124,7 +124,7 @@ impl Object {
             (self.raw(name).filter(|value| value.starts_with(b"[")).unwrap_or_default(), Vec::new());
         let scanned = scan::members(array, &mut |_, item| {
             items.push(item);
-            if items.len() <= MOST_CONTAINERS { Ok(()) } else { Err(Stop::Unwanted) }
+            (items.len() <= MOST_CONTAINERS).ok_or(Stop::Unwanted)
         });
         scanned.unwrap_or_else(|_| items.clear());
         items.into_iter().map(|item| self.bytes.slice_ref(&array[item]))

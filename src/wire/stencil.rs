@@ -3,9 +3,9 @@
 //! Nearly every event of a stream does. Comparing the rest byte for byte proves as much as parsing it again would,
 //! in a fraction of the time.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, range::Range};
 
-use super::{answer::Holes, json_text::span, scan::leaf_length, sse::Event};
+use super::{answer::Holes, scan::leaf_length, sse::Event};
 
 /// A larger event is not worth keeping a copy of.
 const LARGEST_MODEL: usize = 4 << 10;
@@ -37,7 +37,8 @@ impl Stencil {
         self.holes.clear();
         if holes[0].is_some() && event.raw.len() <= LARGEST_MODEL && matches!(event.data, Cow::Borrowed(_)) {
             event.raw.clone_into(&mut self.model);
-            self.holes.extend(holes.iter().flatten().map(|hole| span(event.raw, hole.get().as_bytes())));
+            self.holes
+                .extend(holes.iter().flatten().filter_map(|hole| event.raw.subslice_range(hole.get().as_bytes())));
             self.content_at = self.holes[0].start;
             self.holes.sort_by_key(|hole| hole.start);
         }

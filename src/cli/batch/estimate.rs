@@ -67,7 +67,7 @@ pub(super) fn print(input: &Input, config: Config) -> Result<(), Failure> {
         "These are estimates: a token for four bytes in, and each request's cap out ({FIRST_GUESS} without one)."
     );
     writeln!(io::stdout(), "{}\n{method}", table(&rows, 2))?;
-    if bad == 0 { Ok(()) } else { Err(Failure::Other(format!("{bad} of {} lines cannot be sent", input.requests))) }
+    (bad == 0).ok_or_else(|| Failure::Other(format!("{bad} of {} lines cannot be sent", input.requests)))
 }
 
 fn first_choice(settings: &Settings, request: &Request) -> Result<(usize, Arc<str>), Error> {

@@ -7,8 +7,8 @@ use std::{
     time::SystemTime,
 };
 
+use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
-use ring::digest::{Context, SHA256};
 
 use crate::{Error, cli::Failure, store::CacheKey};
 

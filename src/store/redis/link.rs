@@ -56,8 +56,7 @@ impl Server {
         };
         if url.expose_secret().trim().starts_with("rediss") {
             // The Redis client only uses the process's default, and panics if that is ambiguous.
-            #[expect(deprecated, reason = "only for its lack of post-quantum key exchange")]
-            let _ = rustls::crypto::ring::default_provider().install_default();
+            let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         }
         Ok(Arc::new(Self {
             address,

@@ -29,7 +29,7 @@ fn members<'a, T>(
 
 /// A JSON string's text between its quotes, escapes and all.
 pub(super) fn inside(string: &str) -> &str {
-    string.strip_prefix('"').and_then(|string| string.strip_suffix('"')).unwrap_or_default()
+    string.strip_circumfix('"', '"').unwrap_or_default()
 }
 
 fn unescaped(string: &str) -> Result<Cow<'_, str>, Lacks> {
