@@ -97,7 +97,7 @@ impl Message for Complete {
 impl Complete {
     /// An empty conversation for the route `model`.
     pub fn new(model: impl AsRef<str>) -> Self {
-        Self::from_json([br#"{"model":"#, &*wire::json(model.as_ref()), b"}"].concat())
+        Self::from_json([br#"{"model":"#, &*wire::to_json(model.as_ref()), b"}"].concat())
     }
 
     /// A Chat Completions request as JSON. A provider gets these bytes, changed only where it needs that.

@@ -30,7 +30,7 @@ impl Draft {
     pub fn turns(&mut self) -> &mut List {
         match self.user_content.take() {
             Some(Value::String(text)) => self.turns.push_texts(&[("role", "user"), ("content", &text)]),
-            Some(parts) => self.turns.push(&[br#"{"role":"user","content":"#, &wire::json(&parts), b"}"]),
+            Some(parts) => self.turns.push(&[br#"{"role":"user","content":"#, &wire::to_json(&parts), b"}"]),
             None => {}
         }
         &mut self.turns
@@ -59,7 +59,7 @@ impl Draft {
             return Err(Error::invalid("turns and tools can only be added to a Chat Completions request"));
         }
         let base = Object::parse(base).map_err(Request::unreadable)?;
-        let mut edits = Vec::from_iter(is_stream.then(|| ("stream", Some(wire::json(&true)))));
+        let mut edits = Vec::from_iter(is_stream.then(|| ("stream", Some(wire::to_json(&true)))));
         edits.extend(self.fields.iter().map(|(name, value)| (&**name, Some(value.clone()))));
         for (name, list) in [("messages", turns), ("tools", tools)] {
             let set = self.fields.iter().rfind(|(field, _)| field == name).map(|(_, value)| &**value);

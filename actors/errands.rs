@@ -166,7 +166,7 @@ impl Handler<CountTokens> for Router {
         Box::pin(async move {
             let (request, counters) = counters?;
             for (site, model) in counters {
-                let body = request.object.edited(&[("model", Some(wire::json(&model)))]);
+                let body = request.object.edited(&[("model", Some(wire::to_json(&model)))]);
                 match site.ask(Method::POST, "/messages/count_tokens".into(), &body, &shared).await {
                     Ok(reply) => {
                         if let Some(input_tokens) =

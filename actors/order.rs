@@ -71,7 +71,7 @@ impl Order {
             skips_cache: options.skips_cache || options.refreshes_cache,
             ..Self::default()
         };
-        [&*crate::wire::json(&order), b"\n", request.object.bytes()].concat()
+        [&*crate::wire::to_json(&order), b"\n", request.object.bytes()].concat()
     }
 
     pub(super) fn read(stored: Bytes) -> Option<Self> {

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use super::{Reply, reply::Receipt};
 use crate::{
     types::{Api, Attempt, Cached, Error, ErrorKind},
-    wire::{Answer, Decoder, Delta, codec},
+    wire::{Answer, Decoder, Delta, protocol},
 };
 
 /// What a call sends its caller.
@@ -182,7 +182,7 @@ pub struct SseStream(Pieces, Api);
 impl SseStream {
     /// The event that tells a client of `error`.
     pub(crate) fn error_event(api: Api, error: &Error) -> Bytes {
-        codec::error_event(api, &error.to_string(), error.kind().as_str(), error.http_status())
+        protocol::error_event(api, &error.to_string(), error.kind().as_str(), error.http_status())
     }
 }
 

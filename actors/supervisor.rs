@@ -28,7 +28,7 @@ use crate::{
     store::{Prices, Tariff, lock},
     types::{Failure, spoken},
     upstream::{Answered, Client, Exchange, Remote, Trust},
-    wire::{Request, codec},
+    wire::{Request, protocol},
 };
 
 const DRAIN_CHECK: Duration = Duration::from_millis(10);
@@ -186,7 +186,7 @@ impl Handler<Suspect> for Supervisor {
         let held = self.shared.buffers.share();
         actix_rt::spawn(async move {
             let (remote, model) = (permit.provider.remote.clone(), permit.model().clone());
-            let (api, body) = codec::probe(permit.api(), &model, remote.endpoint.preset);
+            let (api, body) = protocol::probe(permit.api(), &model, remote.endpoint.preset);
             let Ok(request) = Request::parse(api, body) else { return };
             let patience = PROBE_TIMEOUT.min(remote.endpoint.timeouts.request);
             // A connection of its own, so that a probe does not wait on one that died unnoticed.

@@ -18,7 +18,7 @@ use super::{Router, Shared, order::Order, shared::Running};
 use crate::{
     store::redis::{Jobs, Taken},
     types::{Error, ErrorKind, JobState},
-    wire::codec,
+    wire::protocol,
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -105,7 +105,7 @@ async fn run(
         true
     };
     let result = order.persist(router, timeout(expires - Instant::now(), stopping), goes_on).await;
-    let failed = |state, error: &Error| (state, error.http_status(), "", codec::error_body(order.api, error));
+    let failed = |state, error: &Error| (state, error.http_status(), "", protocol::error_body(order.api, error));
     let (state, status, provider, body) = match &result {
         Ok(reply) => (JobState::Succeeded, 200, reply.provider(), reply.bytes().clone()),
         // Its call may have been cut off, so it is left to be reclaimed as a dead router's job is.

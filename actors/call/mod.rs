@@ -34,7 +34,7 @@ use crate::{
     store::{Copy, Held, Lead},
     types::{Attempt, Error},
     upstream::{Answered, Client},
-    wire::{Judged, Request},
+    wire::{Accepted, Request},
 };
 
 /// What the calls of one Router share.
@@ -156,7 +156,7 @@ impl Call {
         let Some(found) = self.begin(caller).await else { return };
         let reply = match found {
             Found::Cached(copy, receipt) => Ok((copy.body.clone(), receipt)),
-            Found::Live(mut flight, Answered::Whole(Judged { body, stored_id, .. }, _)) => {
+            Found::Live(mut flight, Answered::Whole(Accepted { body, stored_id, .. }, _)) => {
                 let attempt = flight.finish(None, now());
                 self.pin(stored_id, &attempt);
                 if let Some(lead) = self.lead.take() {

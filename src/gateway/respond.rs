@@ -13,7 +13,7 @@ use actix_web::{
 use crate::{
     Error, ErrorKind,
     types::Api,
-    wire::{self, codec},
+    wire::{self, protocol},
 };
 
 pub(super) const JSON: (HeaderName, HeaderValue) = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -56,7 +56,7 @@ impl Problem {
                     response.insert_header((header::WWW_AUTHENTICATE, "Bearer"));
                 }
                 // Its body may be unread, and reading on would be work for nothing.
-                response.force_close().body(wire::json(&codec::error(api, &message, code, status)))
+                response.force_close().body(wire::to_json(&protocol::error(api, &message, code, status)))
             }
             Self::Failed(error) => failed(api, &error),
         }
@@ -87,5 +87,5 @@ fn failed(api: Api, error: &Error) -> HttpResponse {
     if kind == ErrorKind::ShuttingDown {
         response.force_close();
     }
-    response.body(codec::error_body(api, error))
+    response.body(protocol::error_body(api, error))
 }

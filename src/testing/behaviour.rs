@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::Received;
 use crate::{
     types::{Api, FinishReason, ToolCall, Usage},
-    wire::{self, Answer, Delta, Encoder, Object, codec},
+    wire::{self, Answer, Delta, Encoder, Object, protocol},
 };
 
 /// What a [`FakeProvider`](super::FakeProvider) does with one request.
@@ -67,7 +67,7 @@ impl Behaviour {
     pub fn error(status: u16, message: &str) -> Self {
         Self::body(
             status,
-            wire::json(&json!({"error": {"message": message, "type": null, "param": null, "code": null}})),
+            wire::to_json(&json!({"error": {"message": message, "type": null, "param": null, "code": null}})),
         )
     }
 
@@ -166,7 +166,7 @@ impl Behaviour {
         let shows_usage = asked.get::<Value>("stream_options").is_some_and(|options| options["include_usage"] == true);
         let Some(mut encoder) = Encoder::new(api, 1, shows_usage).ok().filter(|_| asked.get("stream") == Some(true))
         else {
-            return self.plain(200, codec::reply(api, &deltas.collect::<Answer>(), 1).unwrap_or_default());
+            return self.plain(200, protocol::reply(api, &deltas.collect::<Answer>(), 1).unwrap_or_default());
         };
         let mut events: Vec<Vec<u8>> = Vec::new();
         for delta in deltas {

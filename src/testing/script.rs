@@ -14,7 +14,7 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use super::Behaviour;
-use crate::{store::lock, wire::codec::PROBE_TEXT};
+use crate::{store::lock, wire::protocol::PROBE_TEXT};
 
 const REMEMBERED: usize = 10_000;
 

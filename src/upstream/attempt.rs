@@ -12,7 +12,7 @@ use super::{Client, Destination, Flow, body::Body, client::Response};
 use crate::{
     store::{Held, unix_time},
     types::{Delivery, Failure, Verdict},
-    wire::{self, Judged, Outgoing, Request, StreamReader, translate},
+    wire::{self, Accepted, Outgoing, Request, StreamReader, translate},
 };
 
 /// What an attempt needs.
@@ -30,7 +30,7 @@ pub(crate) struct Exchange {
 /// The beginning of an answer, in the caller's API.
 pub(crate) enum Answered {
     /// With the rest that its rate-limit headers call for.
-    Whole(Judged, Option<Duration>),
+    Whole(Accepted, Option<Duration>),
     Stream(Box<Flow>),
 }
 
@@ -65,12 +65,12 @@ impl Exchange {
 
     async fn receive(&mut self, mut response: Response, outgoing: &Outgoing) -> Result<Answered, Failure> {
         let (head, theirs, ours) = (response.head(), outgoing.api, self.request.api);
-        let rest = wire::quota_rest(&head);
+        let rest = wire::quota_cooldown(&head);
         let is_json = || head.header("content-type").is_some_and(|kind| kind.starts_with("application/json"));
         let unreadable = |_| Failure::fault("the reply cannot be put in the caller's terms");
         if !(head.is_ok() && self.request.is_stream && !is_json()) {
             let body = response.whole(&mut self.held).await?;
-            let mut reply = wire::judge_reply(theirs, &response.head(), body, &response.redactor)?;
+            let mut reply = wire::classify_reply(theirs, &response.head(), body, &response.redactor)?;
             if !self.request.is_stream {
                 if theirs != ours {
                     reply.body =
@@ -100,7 +100,7 @@ fn of_translation(mut failure: Failure, request: &Request) -> Failure {
     }
     let (message, status) = (failure.said.as_deref().unwrap_or(&failure.what), failure.status.unwrap_or(400));
     Failure {
-        body: Some(wire::json(&wire::codec::error(request.api, message, failure.verdict.as_str(), status))),
+        body: Some(wire::to_json(&wire::protocol::error(request.api, message, failure.verdict.as_str(), status))),
         ..failure
     }
 }

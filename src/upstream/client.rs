@@ -28,7 +28,7 @@ use crate::{
     config::{Endpoint, Key},
     store::Held,
     types::{Api, Delivery, Failure, Protocol, Scope, Verdict, one_line},
-    wire::{Head, Redactor, judge_refusal},
+    wire::{Head, Redactor, classify_refusal},
 };
 
 /// Below the minute after which most load balancers close an idle connection.
@@ -119,7 +119,7 @@ impl Client {
             if head.is_ok() {
                 Ok(response.redactor.answer(body))
             } else {
-                Err(judge_refusal(&head, body, &response.redactor))
+                Err(classify_refusal(&head, body, &response.redactor))
             }
         };
         timeout(ERRAND_TIMEOUT, running).await.unwrap_or_else(|_| Err(Failure::timeout("it did not answer in time")))

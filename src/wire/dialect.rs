@@ -5,10 +5,9 @@ use memchr::memmem;
 use serde_json::Value;
 
 use super::{
-    Edit, Object, json,
-    json_text::{Text, joined},
-    messages::OUR_SIGNATURE,
-    outgoing::{Changes, Lacks, lacks},
+    json::{Edit, Object, Text, joined, to_json},
+    outgoing::{Changes, Unsupported, unsupported},
+    protocol::messages::OUR_SIGNATURE,
     tool_ids,
 };
 use crate::config::{Feature, Preset, Reasoning, ToolIds};
@@ -17,12 +16,12 @@ const CAPS: [&str; 2] = ["max_completion_tokens", "max_tokens"];
 /// What Google accepts in place of a signature, for a call that another model made.
 const UNSIGNED: &str = r#"{"google":{"thought_signature":"skip_thought_signature_validator"}}"#;
 
-pub(super) fn adapt_chat(
+pub(crate) fn adapt_chat(
     body: &Object,
     preset: &'static Preset,
     model: &str,
     changes: &mut Changes,
-) -> Result<(), Lacks> {
+) -> Result<(), Unsupported> {
     if preset.name.is_empty() {
         return Ok(());
     }
@@ -51,7 +50,7 @@ pub(super) fn adapt_chat(
     Ok(())
 }
 
-pub(super) fn refuse_lacking(body: &Object, lacking: &[Feature]) -> Result<(), Lacks> {
+pub(crate) fn refuse_lacking(body: &Object, lacking: &[Feature]) -> Result<(), Unsupported> {
     let format = || body.child("response_format").and_then(|format| format.get::<String>("type")).unwrap_or_default();
     let has_part = |test: &dyn Fn(&Object) -> bool| {
         body.children("messages").any(|turn| turn.children("content").any(|part| test(&part)))
@@ -76,7 +75,7 @@ pub(super) fn refuse_lacking(body: &Object, lacking: &[Feature]) -> Result<(), L
             Feature::ImageLinks => (has_part(&is_link), "an image by its link"),
         };
         if is_needed {
-            return lacks(name);
+            return unsupported(name);
         }
     }
     Ok(())
@@ -104,7 +103,7 @@ fn apply_gpt_rules(body: &Object, model: &str, changes: &mut Changes) {
 fn adapt_message(message: &Object, preset: &Preset, changes: &mut Changes) -> Vec<Edit<'static>> {
     let mut edits = Vec::new();
     if !preset.takes_developer_role && message.raw("role") == Some(br#""developer""#) {
-        edits.push(("role", Some(json("system"))));
+        edits.push(("role", Some(to_json("system"))));
     }
     let mut remove = |from: &Object, name: &'static str| {
         from.has(name).then(|| {
@@ -118,7 +117,7 @@ fn adapt_message(message: &Object, preset: &Preset, changes: &mut Changes) -> Ve
         Reasoning::RequiredWithToolCalls
             if message.raw("tool_calls").is_some() && message.raw("reasoning_content").is_none() =>
         {
-            edits.push(("reasoning_content", Some(message.value("reasoning").unwrap_or_else(|| json("")))));
+            edits.push(("reasoning_content", Some(message.value("reasoning").unwrap_or_else(|| to_json("")))));
         }
         _ => {}
     }
@@ -142,7 +141,7 @@ fn adapt_message(message: &Object, preset: &Preset, changes: &mut Changes) -> Ve
 
 fn fitted_id(object: &Object, name: &'static str, rule: ToolIds) -> Option<Edit<'static>> {
     let Text(id) = object.get(name)?;
-    Some(tool_ids::fit(&id, rule)).filter(|fitted| *fitted != id).map(|fitted| (name, Some(json(&fitted))))
+    Some(tool_ids::fit(&id, rule)).filter(|fitted| *fitted != id).map(|fitted| (name, Some(to_json(&fitted))))
 }
 
 /// The list of objects `name` with each one's edits made; `None` if there are none, or if it is not such a list.
@@ -159,7 +158,7 @@ fn edit_each(object: &Object, name: &str, mut edits_of: impl FnMut(&Object) -> V
 }
 
 /// Takes out thinking that another vendor's model wrote, which Anthropic would reject for its signature.
-pub(super) fn unsign_foreign_thinking(body: &Object, changes: &mut Changes) {
+pub(crate) fn unsign_foreign_thinking(body: &Object, changes: &mut Changes) {
     if body.raw("messages").is_none_or(|messages| memmem::find(messages, br#""signature""#).is_none()) {
         return;
     }

@@ -8,8 +8,9 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, Value, value::RawValue};
 
 use super::{
-    Continuation, Decoder, Head, Object, Outgoing, Redactor, Request, StreamReader, as_stream, codec, hints, json,
-    judge_reply, sse,
+    Continuation, Decoder, Head, Object, Outgoing, Redactor, Request, StreamReader, as_stream,
+    classify::retry_after,
+    classify_reply, protocol, sse, to_json,
     translate::{self, Translator},
 };
 use crate::{
@@ -43,7 +44,7 @@ pub fn splice(data: &[u8]) {
             return assert!(tree.is_err() || ["twice", "more than"].iter().any(|why| error.to_string().contains(why)));
         }
     };
-    let edits = [("model", Some(json("m"))), ("stream", None), ("n", None), ("new", Some(json(&1)))];
+    let edits = [("model", Some(to_json("m"))), ("stream", None), ("n", None), ("new", Some(to_json(&1)))];
     let spliced = object.edited(&edits).concat();
     assert!(is_json(text) && Object::parse(spliced.clone().into()).is_ok());
     if let Ok(mut tree) = tree {
@@ -73,7 +74,7 @@ fn data_of(run: &[u8]) -> Vec<Vec<u8>> {
     sse::events(run).filter(|event| !event.is_keep_alive()).map(|event| event.data.into()).collect()
 }
 
-/// Neither how a stream is split nor the stencils change what it means.
+/// Neither how a stream is split nor the templates change what it means.
 pub fn events(data: &[u8]) {
     let [api, size, stream @ ..] = data else { return };
     let api = api_of(*api);
@@ -82,14 +83,14 @@ pub fn events(data: &[u8]) {
     assert_eq!((facts(&whole), data_of(&passed), has_failed), (facts(&split.0), data_of(&split.1), split.2));
 
     let events = data_of(&passed);
-    let glances: Vec<_> = events.iter().map(|data| codec::glance(api, data).unwrap()).collect();
-    assert!(glances.iter().all(|glance| !glance.is_error));
-    assert_eq!(glances.iter().filter(|glance| glance.content > 0).count() as u64, whole.progress());
+    let summaries: Vec<_> = events.iter().map(|data| protocol::summarize(api, data).unwrap()).collect();
+    assert!(summaries.iter().all(|summary| !summary.is_error));
+    assert_eq!(summaries.iter().filter(|summary| summary.content > 0).count() as u64, whole.progress());
 
-    let (mut by_stencil, mut by_parsing, mut decoder) = (Vec::new(), Vec::new(), Decoder::new(api));
+    let (mut by_template, mut by_parsing, mut decoder) = (Vec::new(), Vec::new(), Decoder::new(api));
     let is_readable = events.iter().all(|data| decoder.decode(data, &mut by_parsing).is_ok());
-    assert_eq!(Decoder::new(api).decode_run(&passed, &mut by_stencil).is_ok(), is_readable);
-    assert!(!is_readable || by_stencil == by_parsing);
+    assert_eq!(Decoder::new(api).decode_run(&passed, &mut by_template).is_ok(), is_readable);
+    assert!(!is_readable || by_template == by_parsing);
 }
 
 /// Any status, headers and body give a verdict whose text is one line without the key, and a rest of an hour at most.
@@ -103,13 +104,15 @@ pub fn verdict(data: &[u8]) {
     };
     let headers: HeaderMap = lines.split(|byte| *byte == b'\n').filter_map(header).collect();
     let head = Head { status, headers: &headers, now: SystemTime::UNIX_EPOCH };
-    assert!(hints::quota_rest(&head) <= Some(hints::LONGEST));
-    match judge_reply(api_of(*api), &head, Bytes::copy_from_slice(body), &Redactor::new(KEY)) {
+    assert!(retry_after::quota_cooldown(&head) <= Some(retry_after::MAX_RETRY_AFTER));
+    match classify_reply(api_of(*api), &head, Bytes::copy_from_slice(body), &Redactor::new(KEY)) {
         Ok(reply) => assert!(head.is_ok() && !String::from_utf8_lossy(&reply.body).contains(KEY)),
         Err(failure) => {
             let message = failure.message();
             assert!(
-                failure.hint <= Some(hints::LONGEST) && !message.contains(char::is_control) && !message.contains(KEY)
+                failure.hint <= Some(retry_after::MAX_RETRY_AFTER)
+                    && !message.contains(char::is_control)
+                    && !message.contains(KEY)
             );
         }
     }
@@ -127,7 +130,9 @@ pub fn translation(data: &[u8]) {
         }
     }
     if let Ok(reply) = translate::reply(text, from, to, 0) {
-        assert!(serde_json::from_slice::<&RawValue>(&reply).is_ok() && codec::glance(to, &reply).unwrap().is_reply);
+        assert!(
+            serde_json::from_slice::<&RawValue>(&reply).is_ok() && protocol::summarize(to, &reply).unwrap().is_reply
+        );
     }
     if let Ok(stream) = as_stream(text, from) {
         assert!(data_of(&stream).iter().all(|data| data == b"[DONE]" || is_json(data)));

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Edit, Object, Request, dialect, json, translate};
+use super::{Edit, Object, Request, dialect, to_json, translate};
 use crate::{
     config::Endpoint,
     types::{Api, Delivery, Failure, Verdict, one_line},
@@ -22,9 +22,9 @@ pub(crate) struct Outgoing {
 
 /// What a request needs and a provider cannot give, such as "`n` above 1".
 #[derive(Debug)]
-pub(super) struct Lacks(pub String);
+pub(crate) struct Unsupported(pub String);
 
-impl From<serde_json::Error> for Lacks {
+impl From<serde_json::Error> for Unsupported {
     fn from(error: serde_json::Error) -> Self {
         // The parser's message may quote the prompt, and ours are logged.
         Self(
@@ -34,13 +34,13 @@ impl From<serde_json::Error> for Lacks {
     }
 }
 
-pub(super) fn lacks<T>(what: impl Into<String>) -> Result<T, Lacks> {
-    Err(Lacks(what.into()))
+pub(crate) fn unsupported<T>(what: impl Into<String>) -> Result<T, Unsupported> {
+    Err(Unsupported(what.into()))
 }
 
 /// The changes to make to a body, and the hints that they leave out.
 #[derive(Default)]
-pub(super) struct Changes<'a> {
+pub(crate) struct Changes<'a> {
     pub edits: Vec<Edit<'a>>,
     pub left_out: Vec<String>,
 }
@@ -64,13 +64,19 @@ impl<'a> Changes<'a> {
 impl Outgoing {
     /// Fails with "cannot serve this" if the provider would lose some of the request's meaning.
     pub fn new(request: &Request, endpoint: &Endpoint, model: &str, may_ask_for_usage: bool) -> Result<Self, Failure> {
-        Self::build(request, endpoint, model, may_ask_for_usage).map_err(|Lacks(what)| {
+        Self::build(request, endpoint, model, may_ask_for_usage).map_err(|Unsupported(what)| {
             Failure::new(Verdict::CannotServe, Delivery::Unsent, format!("it cannot take {}", one_line(&what)))
         })
     }
 
-    fn build(request: &Request, endpoint: &Endpoint, model: &str, may_ask_for_usage: bool) -> Result<Self, Lacks> {
-        let api = endpoint.api_for(request.api).ok_or_else(|| Lacks(format!("calls to `{}`", request.api.path())))?;
+    fn build(
+        request: &Request,
+        endpoint: &Endpoint,
+        model: &str,
+        may_ask_for_usage: bool,
+    ) -> Result<Self, Unsupported> {
+        let api =
+            endpoint.api_for(request.api).ok_or_else(|| Unsupported(format!("calls to `{}`", request.api.path())))?;
         let mut changes = Changes::default();
         let translated = match (request.api, api) {
             (Api::Chat, Api::Messages) => Some(translate::to_messages(&request.object, model, &mut changes)?),
@@ -81,7 +87,7 @@ impl Outgoing {
         let body = translated.as_ref().unwrap_or(&request.object);
 
         if *request.model != *model {
-            changes.edits.push(("model", Some(json(model))));
+            changes.edits.push(("model", Some(to_json(model))));
         }
         match api {
             Api::Chat => dialect::adapt_chat(body, endpoint.preset, model, &mut changes)?,
@@ -94,7 +100,7 @@ impl Outgoing {
         let asks_for_usage = hides_usage || (is_askable && request.api != api);
         if asks_for_usage {
             let own =
-                body.child("stream_options").map(|own| own.edited(&[("include_usage", Some(json(&true)))]).concat());
+                body.child("stream_options").map(|own| own.edited(&[("include_usage", Some(to_json(&true)))]).concat());
             changes.edits.push(("stream_options", Some(own.map_or(r#"{"include_usage":true}"#.into(), Bytes::from))));
         }
         if api != Api::Embeddings {

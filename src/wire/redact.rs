@@ -4,9 +4,9 @@ use bytes::Bytes;
 use memchr::memmem::Finder;
 
 /// Local servers take keys such as "none" or "ollama", which answers may well contain as words.
-const SHORTEST_SECRET: usize = 16;
+const MIN_SECRET_LENGTH: usize = 16;
 /// Replacing anything shorter would break an error's JSON or its sense.
-const SHORTEST_IN_ERRORS: usize = 6;
+const MIN_LENGTH_IN_ERRORS: usize = 6;
 
 #[derive(Default)]
 pub(crate) struct Redactor {
@@ -22,11 +22,11 @@ impl Redactor {
     }
 
     pub fn answer(&self, bytes: Bytes) -> Bytes {
-        self.without(SHORTEST_SECRET, bytes)
+        self.without(MIN_SECRET_LENGTH, bytes)
     }
 
     pub fn error(&self, bytes: Bytes) -> Bytes {
-        self.without(SHORTEST_IN_ERRORS, bytes)
+        self.without(MIN_LENGTH_IN_ERRORS, bytes)
     }
 
     fn without(&self, shortest: usize, bytes: Bytes) -> Bytes {

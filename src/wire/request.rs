@@ -7,16 +7,17 @@ use memchr::memmem::Finder;
 use serde::Deserialize;
 
 use super::{
-    Edit, Object, Stored, json,
-    json_text::{Text, parse},
+    Edit, Object, Stored,
+    json::{Text, parse},
+    to_json,
 };
 use crate::types::{Api, Error, one_line};
 
-const LONGEST_MODEL_NAME: usize = 256;
+const MAX_MODEL_NAME: usize = 256;
 /// What a provider charges for a typical image, whatever its size in bytes.
 const TOKENS_PER_IMAGE: u64 = 1000;
 /// No model comes near this, and sums of such caps cannot overflow.
-const LARGEST_CAP: u64 = 1 << 32;
+const MAX_OUTPUT_CAP: u64 = 1 << 32;
 
 static DATA: LazyLock<Finder> = LazyLock::new(|| Finder::new("data"));
 
@@ -49,8 +50,8 @@ impl Request {
         let Some(Text(model)) = object.get("model") else {
             return Err(Error::invalid("the request needs a `model`, as a string"));
         };
-        if model.is_empty() || model.len() > LONGEST_MODEL_NAME || model.contains(char::is_control) {
-            return Err(Error::invalid(format!("`model` must be 1 to {LONGEST_MODEL_NAME} bytes of printable text")));
+        if model.is_empty() || model.len() > MAX_MODEL_NAME || model.contains(char::is_control) {
+            return Err(Error::invalid(format!("`model` must be 1 to {MAX_MODEL_NAME} bytes of printable text")));
         }
         let is_stream = object.raw("stream").map_or(Ok(false), parse);
         let hosts = |tool: &Tool| tool.kind.as_ref().is_some_and(|kind| is_hosted(&kind.0));
@@ -71,7 +72,7 @@ impl Request {
             stored: Stored::named_in(api, &object).map(Box::new),
             choices,
             input_tokens: estimate_tokens(object.bytes()),
-            output_cap: cap.map(|cap| cap.min(LARGEST_CAP) * choices),
+            output_cap: cap.map(|cap| cap.min(MAX_OUTPUT_CAP) * choices),
             object,
         })
     }
@@ -88,7 +89,7 @@ impl Request {
     /// The same request for a stream or for a plain reply.
     pub fn streaming(self, is_stream: bool) -> Result<Self, Error> {
         match (self.is_stream, is_stream) {
-            (false, true) => self.with(&[("stream", Some(json(&true)))]),
+            (false, true) => self.with(&[("stream", Some(to_json(&true)))]),
             (true, false) => self.with(&[("stream", None), ("stream_options", None)]),
             _ => Ok(self),
         }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use memchr::memmem::Finder;
 
 use super::Object;
-use super::bounded::Bounded;
+use super::json::bounded::Bounded;
 use crate::types::Api;
 
 static FILE_ID: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""file_id""#));
@@ -22,7 +22,7 @@ impl Stored {
     pub const RESPONSES: &str = "responses";
 
     /// The first such thing in a request. Any others must be held by the same provider.
-    pub(super) fn named_in(api: Api, body: &Object) -> Option<Self> {
+    pub(crate) fn named_in(api: Api, body: &Object) -> Option<Self> {
         let at = |collection, id| Self { collection: Some(collection), id };
         let id_of = |name| body.get(name).or_else(|| body.child(name)?.get("id"));
         let file = || {

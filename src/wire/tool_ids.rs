@@ -10,7 +10,7 @@ const ALPHANUMERICS: &[u8; 62] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRS
 
 /// `id` if it is acceptable, or else nine alphanumerics, which every vendor accepts. They depend on `id` alone, so a
 /// call and its result stay paired, and a conversation looks the same at every turn.
-pub(super) fn fit(id: &str, rule: ToolIds) -> Cow<'_, str> {
+pub(crate) fn fit(id: &str, rule: ToolIds) -> Cow<'_, str> {
     let fits = match rule {
         ToolIds::Any => true,
         ToolIds::UpTo40 => id.len() <= 40,

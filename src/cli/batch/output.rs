@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{json, value::RawValue};
 
 use super::{Ended, Input};
-use crate::{Usd, cli::Failure, wire::codec};
+use crate::{Usd, cli::Failure, wire::protocol};
 
 const FORMAT: u32 = 1;
 const LINE_START: &[u8] = br#"{"understudy":"#;
@@ -130,7 +130,7 @@ impl Output {
         let (status_code, body) = match result {
             Ok(reply) => (200, Some(reply.bytes().clone())),
             Err(error) => {
-                (error.http_status(), (!error.attempts().is_empty()).then(|| codec::error_body(ended.api, error)))
+                (error.http_status(), (!error.attempts().is_empty()).then(|| protocol::error_body(ended.api, error)))
             }
         };
         let custom_id = ended.custom_id.clone().unwrap_or_else(|| format!("\"line-{number}\"").into());

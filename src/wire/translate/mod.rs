@@ -10,17 +10,17 @@ mod to_messages;
 mod view;
 
 use bytes::Bytes;
-pub(super) use to_chat::to_chat;
-pub(super) use to_messages::to_messages;
+pub(crate) use to_chat::to_chat;
+pub(crate) use to_messages::to_messages;
 
-use super::{Answer, Decoder, Delta, Encoder, codec, sse};
+use super::{Answer, Decoder, Delta, Encoder, protocol, sse};
 use crate::types::Api;
 
 /// A plain reply in another API.
 pub(crate) fn reply(body: &[u8], from: Api, to: Api, unix_time: u64) -> serde_json::Result<Bytes> {
     let mut answer = Answer::default();
     Decoder::new(from).decode(body, &mut answer)?;
-    codec::reply(to, &answer, unix_time)
+    protocol::reply(to, &answer, unix_time)
 }
 
 /// Rewrites a stream's events in another API.

@@ -237,7 +237,7 @@ proptest! {
         }
         runs.iter().for_each(|run| caller.decode_run(&translator.translate(run).unwrap(), &mut streamed).unwrap());
         caller.decode_run(&translator.end(), &mut streamed).unwrap();
-        Decoder::new(to).decode(&reply(&codec::reply(from, &said, 0).unwrap(), from, to, 0).unwrap(), &mut plain).unwrap();
+        Decoder::new(to).decode(&reply(&protocol::reply(from, &said, 0).unwrap(), from, to, 0).unwrap(), &mut plain).unwrap();
 
         prop_assert!(reader.is_over() && reader.billing.map(|billing| billing.usage) == said.usage);
         prop_assert_eq!(&streamed, &plain);

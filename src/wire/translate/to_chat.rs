@@ -5,8 +5,8 @@ use crate::{
     config::{Preset, Reasoning},
     wire::{
         Object,
-        json_text::{Fields, quoted},
-        outgoing::{Changes, Lacks, lacks},
+        json::{Fields, quoted},
+        outgoing::{Changes, Unsupported, unsupported},
     },
 };
 
@@ -24,7 +24,7 @@ struct Sorted<'a> {
     results: Vec<String>,
 }
 
-pub(in crate::wire) fn to_chat(body: &Object, preset: &Preset, changes: &mut Changes) -> Result<String, Lacks> {
+pub(crate) fn to_chat(body: &Object, preset: &Preset, changes: &mut Changes) -> Result<String, Unsupported> {
     let mut out = Fields::new();
     for (name, value) in body.texts() {
         out = match name {
@@ -38,7 +38,7 @@ pub(in crate::wire) fn to_chat(body: &Object, preset: &Preset, changes: &mut Cha
             }
             "tool_choice" if body.items("tools").next().is_none() => out,
             "tool_choice" => tool_choice(out, &View::of(value)?)?,
-            "container" | "mcp_servers" | "inference_geo" => return lacks(format!("`{name}`")),
+            "container" | "mcp_servers" | "inference_geo" => return unsupported(format!("`{name}`")),
             "system" | "thinking" | "output_config" | "output_format" => out,
             hint => {
                 changes.note(hint);
@@ -76,9 +76,9 @@ fn note_cache_control(object: &View, changes: &mut Changes) {
     }
 }
 
-fn tool(tool: &View, changes: &mut Changes) -> Result<String, Lacks> {
+fn tool(tool: &View, changes: &mut Changes) -> Result<String, Unsupported> {
     if !matches!(&*tool.string("type")?, "" | "custom") {
-        return lacks("a tool that Anthropic hosts or defines");
+        return unsupported("a tool that Anthropic hosts or defines");
     }
     note_cache_control(tool, changes);
     let described = Fields::new().with_any("name", tool.get("name")).with_any("description", tool.get("description"));
@@ -86,7 +86,7 @@ fn tool(tool: &View, changes: &mut Changes) -> Result<String, Lacks> {
     Ok(Fields::of_type("function").with("function", &function.end()).end())
 }
 
-fn tool_choice(out: Fields, choice: &View) -> Result<Fields, Lacks> {
+fn tool_choice(out: Fields, choice: &View) -> Result<Fields, Unsupported> {
     let chosen = match &*choice.string("type")? {
         "tool" => Fields::of_type("function")
             .with("function", &Fields::new().with_any("name", choice.get("name")).end())
@@ -103,13 +103,13 @@ fn conversation(
     messages: &str,
     preset: &Preset,
     changes: &mut Changes,
-) -> Result<Vec<String>, Lacks> {
+) -> Result<Vec<String>, Unsupported> {
     let mut turns = Vec::from_iter(system.map(|_| ("system".into(), system)));
     for turn in View::each_of(messages)? {
         turns.push((turn.string("role")?, turn.get("content")));
     }
     if turns.last().is_some_and(|(role, _)| role == "assistant") {
-        return lacks("a prefilled assistant turn");
+        return unsupported("a prefilled assistant turn");
     }
     let mut out = Vec::new();
     for (role, content) in turns {
@@ -158,7 +158,7 @@ impl<'a> Sorted<'a> {
     }
 }
 
-fn sort<'a>(content: Option<&'a str>, into: &mut Sorted<'a>, changes: &mut Changes) -> Result<(), Lacks> {
+fn sort<'a>(content: Option<&'a str>, into: &mut Sorted<'a>, changes: &mut Changes) -> Result<(), Unsupported> {
     let blocks = match Content::read(content)? {
         Content::Text(text) => {
             into.add_text(text);
@@ -186,7 +186,7 @@ fn tool_call(tool_use: &View) -> String {
 }
 
 /// A tool's message holds text only, so its images follow in the user's turn.
-fn tool_result<'a>(result: &View<'a>, into: &mut Sorted<'a>, changes: &mut Changes) -> Result<(), Lacks> {
+fn tool_result<'a>(result: &View<'a>, into: &mut Sorted<'a>, changes: &mut Changes) -> Result<(), Unsupported> {
     let mut own = Sorted::default();
     if result.is_true("is_error") {
         own.add_text(r#""The tool failed.""#);
@@ -205,10 +205,10 @@ fn tool_result<'a>(result: &View<'a>, into: &mut Sorted<'a>, changes: &mut Chang
     Ok(())
 }
 
-fn plain<'a>(block: &View<'a>, into: &mut Sorted<'a>) -> Result<(), Lacks> {
+fn plain<'a>(block: &View<'a>, into: &mut Sorted<'a>) -> Result<(), Unsupported> {
     // On a text they are a list, of what an earlier answer cited.
     if block.child("citations").is_ok_and(|citations| citations.is_true("enabled")) {
-        return lacks("citations");
+        return unsupported("citations");
     }
     let (kind, source) = (block.string("type")?, block.child("source")?);
     if kind == "document" {
@@ -226,8 +226,8 @@ fn plain<'a>(block: &View<'a>, into: &mut Sorted<'a>) -> Result<(), Lacks> {
             let file = Fields::new().with("filename", block.get("title").unwrap_or(r#""document.pdf""#));
             into.add_media(Fields::of_type("file").with("file", &file.with_string("file_data", &inline, "").end()));
         }
-        ("image" | "document", _) => return lacks("a file id, or a document by its link"),
-        _ => return lacks("a content block of this type"),
+        ("image" | "document", _) => return unsupported("a file id, or a document by its link"),
+        _ => return unsupported("a content block of this type"),
     }
     Ok(())
 }

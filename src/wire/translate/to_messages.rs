@@ -5,10 +5,10 @@ use crate::{
     config::{Feature, ToolIds},
     wire::{
         Object,
-        bounded::Bounded,
         dialect::refuse_lacking,
-        json_text::{Fields, arguments_object, quoted},
-        outgoing::{Changes, Lacks, lacks},
+        json::bounded::Bounded,
+        json::{Fields, arguments_object, quoted},
+        outgoing::{Changes, Unsupported, unsupported},
         tool_ids,
     },
 };
@@ -16,7 +16,7 @@ use crate::{
 /// Messages demands a cap. Every current model allows this one.
 const DEFAULT_CAP: &str = "16384";
 
-pub(in crate::wire) fn to_messages(body: &Object, model: &str, changes: &mut Changes) -> Result<String, Lacks> {
+pub(crate) fn to_messages(body: &Object, model: &str, changes: &mut Changes) -> Result<String, Unsupported> {
     refuse_lacking(body, &[Feature::Choices, Feature::JsonMode, Feature::Logprobs, Feature::LogitBias])?;
     let (mut out, mut output_config) = (Fields::new(), Fields::new());
     for (name, value) in body.texts() {
@@ -42,14 +42,14 @@ pub(in crate::wire) fn to_messages(body: &Object, model: &str, changes: &mut Cha
                     output_config =
                         output_config.with("format", &Fields::of_type("json_schema").with("schema", schema).end());
                 } else if !value.contains(r#""text""#) {
-                    return lacks("this `response_format`");
+                    return unsupported("this `response_format`");
                 }
                 out
             }
             "modalities" if !value.contains("audio") => out,
             "audio" | "modalities" | "functions" | "function_call" | "web_search_options" | "grammar"
             | "json_schema" | "guided_json" | "guided_regex" | "guided_choice" | "guided_grammar"
-            | "structured_outputs" => return lacks(format!("`{name}`")),
+            | "structured_outputs" => return unsupported(format!("`{name}`")),
             // These are dealt with below, or have just been found to ask for nothing.
             "max_tokens"
             | "max_completion_tokens"
@@ -84,18 +84,18 @@ fn takes_sampling(model: &str) -> bool {
     numbers.next().is_some_and(|major| (major, numbers.next().unwrap_or(0)) < (4, 7))
 }
 
-fn stop_sequences(stop: &str) -> Result<String, Lacks> {
+fn stop_sequences(stop: &str) -> Result<String, Unsupported> {
     let stop = if stop.starts_with('"') { format!("[{stop}]") } else { stop.into() };
     let is_blank = serde_json::from_str::<Bounded<String>>(&stop)?.iter().any(|stop| stop.trim().is_empty());
-    if is_blank { lacks("a `stop` that is only white space") } else { Ok(stop) }
+    if is_blank { unsupported("a `stop` that is only white space") } else { Ok(stop) }
 }
 
 /// Of a tool, a call to one, or a choice of one.
-fn function_of<'a>(tool: &View<'a>) -> Result<View<'a>, Lacks> {
-    tool.get("function").map_or_else(|| lacks("a tool that is not a function"), View::of)
+fn function_of<'a>(tool: &View<'a>) -> Result<View<'a>, Unsupported> {
+    tool.get("function").map_or_else(|| unsupported("a tool that is not a function"), View::of)
 }
 
-fn tool(tool: &View) -> Result<String, Lacks> {
+fn tool(tool: &View) -> Result<String, Unsupported> {
     let function = function_of(tool)?;
     let schema = function.get("parameters").filter(|schema| *schema != "{}").unwrap_or(r#"{"type":"object"}"#);
     let named = Fields::new().with_any("name", function.get("name"));
@@ -103,7 +103,7 @@ fn tool(tool: &View) -> Result<String, Lacks> {
     Ok(described.with("input_schema", schema).with_any("strict", function.get("strict")).end())
 }
 
-fn tool_choice(body: &Object) -> Result<Option<String>, Lacks> {
+fn tool_choice(body: &Object) -> Result<Option<String>, Unsupported> {
     let is_serial = body.get("parallel_tool_calls") == Some(false);
     let choice = match body.text("tool_choice") {
         _ if body.raw("tools").is_none() => return Ok(None),
@@ -116,11 +116,11 @@ fn tool_choice(body: &Object) -> Result<Option<String>, Lacks> {
     Ok(Some(choice.with_any("disable_parallel_tool_use", is_serial.then_some("true")).end()))
 }
 
-fn conversation(out: Fields, messages: &str, changes: &mut Changes) -> Result<Fields, Lacks> {
+fn conversation(out: Fields, messages: &str, changes: &mut Changes) -> Result<Fields, Unsupported> {
     let (mut system, mut turns) = (Vec::new(), Vec::<(&str, Vec<String>)>::new());
     for message in View::each_of(messages)? {
         if message.has("audio") || message.has("function_call") {
-            return lacks("audio or `function_call` in a message");
+            return unsupported("audio or `function_call` in a message");
         }
         for hint in ["name", "reasoning_content"].into_iter().filter(|hint| message.has(hint)) {
             changes.note(&format!("messages[].{hint}"));
@@ -144,7 +144,7 @@ fn conversation(out: Fields, messages: &str, changes: &mut Changes) -> Result<Fi
                 }
                 "assistant"
             }
-            _ => return lacks("a message with an unknown role"),
+            _ => return unsupported("a message with an unknown role"),
         };
         // All results of parallel calls must come in one turn, and a turn without content is rejected.
         match turns.last_mut() {
@@ -154,7 +154,7 @@ fn conversation(out: Fields, messages: &str, changes: &mut Changes) -> Result<Fi
     }
     // Messages would carry that turn on, where Chat Completions begins a new one.
     if turns.last().is_some_and(|(role, _)| *role == "assistant") {
-        return lacks("a conversation that ends in the assistant's turn");
+        return unsupported("a conversation that ends in the assistant's turn");
     }
     let turn = |(role, blocks): (&str, Vec<String>)| {
         Fields::new().with_string("role", &[role], "").with_list("content", &blocks).end()
@@ -163,15 +163,15 @@ fn conversation(out: Fields, messages: &str, changes: &mut Changes) -> Result<Fi
     Ok(out.with_any_list("system", &system).with_list("messages", &turns))
 }
 
-fn id(object: &View, name: &str) -> Result<String, Lacks> {
+fn id(object: &View, name: &str) -> Result<String, Unsupported> {
     Ok(quoted(&tool_ids::fit(&object.string(name)?, ToolIds::WordCharacters)))
 }
 
-fn tool_use(call: &View) -> Result<String, Lacks> {
+fn tool_use(call: &View) -> Result<String, Unsupported> {
     let function = function_of(call)?;
     let arguments = function.string("arguments")?;
-    let input =
-        arguments_object(&arguments).map_or(lacks("an earlier tool call whose arguments are not a JSON object"), Ok)?;
+    let input = arguments_object(&arguments)
+        .map_or(unsupported("an earlier tool call whose arguments are not a JSON object"), Ok)?;
     Ok(Fields::of_type("tool_use")
         .with("id", &id(call, "id")?)
         .with_any("name", function.get("name"))
@@ -179,7 +179,7 @@ fn tool_use(call: &View) -> Result<String, Lacks> {
         .end())
 }
 
-fn blocks(content: Option<&str>) -> Result<Vec<String>, Lacks> {
+fn blocks(content: Option<&str>) -> Result<Vec<String>, Unsupported> {
     let text_block = |text: &str| (!is_blank(inside(text))).then(|| Fields::of_type("text").with("text", text));
     let parts = match Content::read(content)? {
         Content::Text(text) => return Ok(text_block(text).map(Fields::end).into_iter().collect()),
@@ -194,9 +194,9 @@ fn blocks(content: Option<&str>) -> Result<Vec<String>, Lacks> {
             ("file", _, Some(data)) if data.starts_with("\"data:application") => {
                 Some(Fields::of_type("document").with("source", &source(data)))
             }
-            ("file", ..) => return lacks("a file id, or a file that is not a PDF"),
-            ("input_audio", ..) => return lacks("audio"),
-            _ => return lacks("a content part of this type"),
+            ("file", ..) => return unsupported("a file id, or a file that is not a PDF"),
+            ("input_audio", ..) => return unsupported("audio"),
+            _ => return unsupported("a content part of this type"),
         };
         blocks.extend(block.map(|block| block.with_any("cache_control", part.get("cache_control")).end()));
     }

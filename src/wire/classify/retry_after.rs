@@ -8,9 +8,9 @@ use serde_json::Value;
 use super::Head;
 
 /// A mistaken hint must not take a provider out for days.
-pub(super) const LONGEST: Duration = Duration::from_hours(1);
+pub(super) const MAX_RETRY_AFTER: Duration = Duration::from_hours(1);
 /// For a spent quota whose reset is not given.
-const BRIEF: Duration = Duration::from_secs(1);
+const DEFAULT_COOLDOWN: Duration = Duration::from_secs(1);
 
 /// The most exact hint in a refusal. `error` is the error object of its body.
 pub(super) fn hint(head: &Head, error: &Value) -> Option<Duration> {
@@ -24,9 +24,9 @@ pub(super) fn hint(head: &Head, error: &Value) -> Option<Duration> {
 }
 
 /// The rest that a reply's headers call for, because they show a quota with nothing left.
-pub(crate) fn quota_rest(head: &Head) -> Option<Duration> {
+pub(crate) fn quota_cooldown(head: &Head) -> Option<Duration> {
     spent_quotas(head).next()?;
-    Some(reset_of_spent_quota(head).unwrap_or(BRIEF))
+    Some(reset_of_spent_quota(head).unwrap_or(DEFAULT_COOLDOWN))
 }
 
 fn spent_quotas<'a>(head: &Head<'a>) -> impl Iterator<Item = &'a str> {
@@ -64,7 +64,7 @@ fn moment(text: &str, head: &Head) -> Option<Duration> {
     let Some(instant) = instant else { return span(text) };
     // The provider's own clock is the one that it meant.
     let now = head.header("date").and_then(|date| httpdate::parse_http_date(date).ok()).unwrap_or(head.now);
-    instant.duration_since(now).ok().map(|wait| wait.min(LONGEST))
+    instant.duration_since(now).ok().map(|wait| wait.min(MAX_RETRY_AFTER))
 }
 
 fn number(text: &str) -> Option<f64> {
@@ -72,11 +72,11 @@ fn number(text: &str) -> Option<f64> {
 }
 
 fn seconds(seconds: f64) -> Option<Duration> {
-    (seconds >= 0.0).then(|| Duration::from_secs_f64(seconds.abs().min(LONGEST.as_secs_f64())))
+    (seconds >= 0.0).then(|| Duration::from_secs_f64(seconds.abs().min(MAX_RETRY_AFTER.as_secs_f64())))
 }
 
 fn span(text: &str) -> Option<Duration> {
-    SpanParser::new().parse_unsigned_duration(text).ok().map(|span| span.min(LONGEST))
+    SpanParser::new().parse_unsigned_duration(text).ok().map(|span| span.min(MAX_RETRY_AFTER))
 }
 
 #[cfg(test)]

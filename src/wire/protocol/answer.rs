@@ -3,22 +3,22 @@
 use serde::de::Error;
 use serde_json::value::RawValue;
 
-use super::{
-    Billing,
-    json_text::{Raw, text},
+use super::Billing;
+use crate::{
+    types::{FinishReason, ToolCall, Usage},
+    wire::json::{Raw, text},
 };
-use crate::types::{FinishReason, ToolCall, Usage};
 
 /// Tool calls in one answer. Each step of one is looked up among them all.
-const MOST_CALLS: usize = 4096;
+const MAX_CALLS: usize = 4096;
 
 /// Checks that an answer with `calls` may have another.
-pub(super) fn room_for_call(calls: usize) -> serde_json::Result<()> {
-    (calls < MOST_CALLS).ok_or_else(|| Error::custom("it has too many tool calls"))
+pub(crate) fn room_for_call(calls: usize) -> serde_json::Result<()> {
+    (calls < MAX_CALLS).ok_or_else(|| Error::custom("it has too many tool calls"))
 }
 
 /// An answer's id or model, short enough to be repeated in every event.
-pub(super) fn label(value: Raw) -> serde_json::Result<String> {
+pub(crate) fn label(value: Raw) -> serde_json::Result<String> {
     text(value).map(|label| label[..label.floor_char_boundary(256)].into())
 }
 
@@ -43,7 +43,7 @@ pub(crate) enum Delta {
 
 impl Delta {
     /// Whether it only adds to a text, or to the arguments of a call that has begun.
-    pub(super) fn is_piece(&self) -> bool {
+    pub(crate) fn is_piece(&self) -> bool {
         match self {
             Self::Text(_) | Self::Reasoning(_) | Self::Refusal(_) => true,
             Self::Tool { call, .. } => call.id.is_empty() && call.name.is_empty() && !call.arguments.is_empty(),
@@ -52,7 +52,7 @@ impl Delta {
     }
 
     /// Another piece of what this is a piece of.
-    pub(super) fn with_piece(&self, piece: String) -> Self {
+    pub(crate) fn with_piece(&self, piece: String) -> Self {
         match *self {
             Self::Reasoning(_) => Self::Reasoning(piece),
             Self::Refusal(_) => Self::Refusal(piece),
@@ -114,11 +114,11 @@ impl FromIterator<Delta> for Answer {
 }
 
 /// Of an event that is one piece of content and nothing else: that piece, and other values that change between events.
-pub(super) type Holes<'a> = [Option<&'a RawValue>; 3];
+pub(crate) type Slots<'a> = [Option<&'a RawValue>; 3];
 
 /// As much of a reply or a stream event as judging it takes.
 #[derive(Debug, Default)]
-pub(super) struct Glance<'a> {
+pub(crate) struct Summary<'a> {
     /// Bytes of text, reasoning, refusal or tool call in it.
     pub content: usize,
     /// Choices that it finishes.
@@ -131,7 +131,7 @@ pub(super) struct Glance<'a> {
     /// It is there for its usage alone.
     pub is_only_usage: bool,
     pub billing: Option<Billing>,
-    pub holes: Holes<'a>,
+    pub slots: Slots<'a>,
     /// The id under which the provider keeps this answer.
     pub stored_id: Option<String>,
 }

@@ -8,10 +8,10 @@ use serde::{
 };
 
 /// Choices, blocks or calls in one list of a reply. Each is a large struct here, however small its text.
-const MOST_ITEMS: usize = 16_384;
+const MAX_ITEMS: usize = 16_384;
 
-/// A list of at most [`MOST_ITEMS`].
-pub(super) struct Bounded<T>(Vec<T>);
+/// A list of at most [`MAX_ITEMS`].
+pub(crate) struct Bounded<T>(Vec<T>);
 
 impl<T> Deref for Bounded<T> {
     type Target = [T];
@@ -37,13 +37,13 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Bounded<T> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a list of at most {MOST_ITEMS} items")
+        write!(f, "a list of at most {MAX_ITEMS} items")
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
         while let Some(item) = items.next_element()? {
-            if self.len() == MOST_ITEMS {
-                return Err(Error::invalid_length(MOST_ITEMS + 1, &self));
+            if self.len() == MAX_ITEMS {
+                return Err(Error::invalid_length(MAX_ITEMS + 1, &self));
             }
             self.0.push(item);
         }
@@ -52,6 +52,6 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Bounded<T> {
 }
 
 /// The items of a list that may be absent.
-pub(super) fn items<T>(list: &Option<Bounded<T>>) -> &[T] {
+pub(crate) fn items<T>(list: &Option<Bounded<T>>) -> &[T] {
     list.as_deref().unwrap_or_default()
 }

@@ -1,13 +1,16 @@
 //! Turns a reply, or a stream's events, into the steps of an answer, whatever the API.
 
-use super::{Delta, answer::Holes, chat, json_text::unquoted, messages, responses, sse, stencil::Stencil};
-use crate::types::Api;
+use super::{Delta, Slots, chat, messages, responses};
+use crate::{
+    types::Api,
+    wire::{json::unquoted, sse, stream::template::Template},
+};
 
 #[derive(Debug)]
 pub(crate) struct Decoder {
     protocol: Protocol,
-    stencil: Stencil,
-    /// The step of the event that the stencil was cut from. An event that fits is that step with another text.
+    template: Template,
+    /// The step of the event that the template was cut from. An event that fits is that step with another text.
     model: Option<Delta>,
 }
 
@@ -25,13 +28,13 @@ impl Decoder {
             Api::Messages => Protocol::Messages(Default::default()),
             Api::Responses => Protocol::Responses(Default::default()),
         };
-        Self { protocol, stencil: Stencil::default(), model: None }
+        Self { protocol, template: Template::default(), model: None }
     }
 
     /// Decodes a plain reply, or one event's data.
-    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Holes<'a>> {
+    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Slots<'a>> {
         match &mut self.protocol {
-            _ if data.trim_ascii() == b"[DONE]" => Ok(Holes::default()),
+            _ if data.trim_ascii() == b"[DONE]" => Ok(Slots::default()),
             Protocol::Chat(decoder) => decoder.decode(data, out),
             Protocol::Messages(decoder) => decoder.decode(data, out),
             Protocol::Responses(decoder) => decoder.decode(data, out),
@@ -42,7 +45,7 @@ impl Decoder {
     pub fn decode_run(&mut self, mut run: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
         loop {
             if let Some(model) = &self.model
-                && let Some(fit) = self.stencil.fit(run).filter(|fit| fit.content_length() > 0)
+                && let Some(fit) = self.template.fit(run).filter(|fit| fit.content_length() > 0)
             {
                 out.extend([model.with_piece(unquoted(fit.content)?)]);
                 run = &run[fit.length..];
@@ -52,9 +55,9 @@ impl Decoder {
             run = &run[event.raw.len()..];
             if !event.is_keep_alive() {
                 let mut steps = Vec::new();
-                let holes = self.decode(&event.data, &mut steps)?;
-                self.stencil.cut(&event, holes);
-                let has_text = holes[0].is_some_and(|content| content.get().len() > 2);
+                let slots = self.decode(&event.data, &mut steps)?;
+                self.template.cut(&event, slots);
+                let has_text = slots[0].is_some_and(|content| content.get().len() > 2);
                 self.model = match &steps[..] {
                     [only] if has_text && only.is_piece() => Some(only.with_piece(String::new())),
                     _ => None,

@@ -1,5 +1,9 @@
 //! Reading and writing JSON as text, so that values which we only pass on are never taken apart.
 
+pub(super) mod bounded;
+mod object;
+pub(super) mod scan;
+
 use std::{borrow::Cow, fmt, str::Utf8Chunk};
 
 use bytes::Bytes;
@@ -9,30 +13,32 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
+pub(crate) use self::object::{Edit, MAX_FIELDS, Object};
+
 /// JSON text for values that always have one, such as strings and `json!` trees.
-pub(crate) fn json(value: &(impl Serialize + ?Sized)) -> Bytes {
+pub(crate) fn to_json(value: &(impl Serialize + ?Sized)) -> Bytes {
     serde_json::to_vec(value).unwrap_or_default().into()
 }
 
 /// Reads JSON that may borrow from `bytes`.
-pub(super) fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<T> {
+pub(crate) fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<T> {
     // One vectorised check here spares serde_json a slower one for each value.
     serde_json::from_str(utf8(bytes)?)
 }
 
-pub(super) fn utf8(bytes: &[u8]) -> serde_json::Result<&str> {
+pub(crate) fn utf8(bytes: &[u8]) -> serde_json::Result<&str> {
     simdutf8::basic::from_utf8(bytes).map_err(|_| serde_json::Error::custom("it is not UTF-8"))
 }
 
 /// A string that is only copied if it has escapes.
 #[derive(Deserialize)]
-pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+pub(crate) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// A value as the JSON text that it came in, unless it is absent or null.
-pub(super) type Raw<'a> = Option<&'a RawValue>;
+pub(crate) type Raw<'a> = Option<&'a RawValue>;
 
 /// A string's contents; empty for anything else.
-pub(super) fn text(value: Raw) -> serde_json::Result<String> {
+pub(crate) fn text(value: Raw) -> serde_json::Result<String> {
     value
         .map(|value| value.get().as_bytes())
         .filter(|value| value.starts_with(b"\""))
@@ -40,7 +46,7 @@ pub(super) fn text(value: Raw) -> serde_json::Result<String> {
 }
 
 /// A checked JSON string's contents. Half of a surrogate pair, which a cap or a chunk can leave, becomes U+FFFD.
-pub(super) fn unquoted(string: &[u8]) -> serde_json::Result<String> {
+pub(crate) fn unquoted(string: &[u8]) -> serde_json::Result<String> {
     serde_json::Deserializer::from_slice(string).deserialize_bytes(Mended)
 }
 
@@ -61,7 +67,7 @@ impl Visitor<'_> for Mended {
     }
 }
 
-pub(super) fn quoted(text: &str) -> String {
+pub(crate) fn quoted(text: &str) -> String {
     serde_json::to_string(text).unwrap_or_default()
 }
 
@@ -96,7 +102,7 @@ impl List {
 }
 
 /// A list of JSON texts.
-pub(super) fn joined<'a>(items: impl Iterator<Item = &'a [u8]>) -> Bytes {
+pub(crate) fn joined<'a>(items: impl Iterator<Item = &'a [u8]>) -> Bytes {
     let mut list = List::default();
     items.for_each(|item| list.push(&[item]));
     list.end().unwrap_or("[]".into())
@@ -111,7 +117,7 @@ pub(crate) fn extended(own: Option<&[u8]>, more: Bytes) -> Bytes {
 }
 
 /// A tool call's arguments, if they are a JSON object or stand for an empty one.
-pub(super) fn arguments_object(arguments: &str) -> Option<&str> {
+pub(crate) fn arguments_object(arguments: &str) -> Option<&str> {
     match arguments.trim() {
         "" | "null" => Some("{}"),
         text => serde_json::from_str::<&RawValue>(text).ok().map(RawValue::get).filter(|value| value.starts_with('{')),
@@ -119,7 +125,7 @@ pub(super) fn arguments_object(arguments: &str) -> Option<&str> {
 }
 
 /// A JSON object in the making, from values that are JSON text already.
-pub(super) struct Fields(String);
+pub(crate) struct Fields(String);
 
 impl Fields {
     pub fn new() -> Self {

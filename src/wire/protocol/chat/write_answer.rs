@@ -6,7 +6,7 @@ use crate::{
     types::{FinishReason, ToolCall, Usage},
     wire::{
         Answer, Delta,
-        json_text::{Fields, quoted},
+        json::{Fields, quoted},
         sse,
     },
 };
@@ -57,7 +57,7 @@ fn counts(usage: &Usage) -> String {
 }
 
 /// `created` is the Unix time.
-pub(in crate::wire) fn reply(answer: &Answer, created: u64) -> Bytes {
+pub(crate) fn reply(answer: &Answer, created: u64) -> Bytes {
     let if_any = |text: &str| (!text.is_empty()).then(|| quoted(text));
     let message = message(answer)
         .with_any("reasoning_content", if_any(&answer.reasoning))

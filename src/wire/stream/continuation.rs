@@ -2,16 +2,18 @@
 
 use serde_json::{Value, json};
 
-use super::{Answer, Decoder, Delta, Request, chat};
-use crate::types::{Api, Usage};
+use crate::{
+    types::{Api, Usage},
+    wire::{Answer, Decoder, Delta, Request, chat, extended, to_json},
+};
 
 /// A last user turn, because many models refuse a conversation that ends in their own.
 const GO_ON: &str = "Your last message was cut off. Continue it from exactly where it stopped. \
     Do not repeat any of it, and do not mention the interruption.";
 /// A shorter match is as likely to be chance as a repeat.
-const SHORTEST_REPEAT: usize = 8;
+const MIN_REPEAT: usize = 8;
 /// A fresh start that strays from the first text after this much is still a fresh start.
-const SHORTEST_RESTART: usize = 24;
+const MIN_RESTART: usize = 24;
 /// How far back a repeat of the tail is looked for.
 const TAIL: usize = 2000;
 
@@ -46,12 +48,12 @@ impl Continuation {
         let turns = [json!({"role": "assistant", "content": said.text}), json!({"role": "user", "content": GO_ON})];
         let mut edits = Vec::new();
         if !said.text.trim().is_empty() {
-            edits.push(("messages", Some(super::extended(original.object.raw("messages"), super::json(&turns)))));
+            edits.push(("messages", Some(extended(original.object.raw("messages"), to_json(&turns)))));
         }
         // The caller's cap is for the whole answer.
         for name in ["max_tokens", "max_completion_tokens"] {
             let left = original.object.get::<u64>(name).map(|cap| cap.saturating_sub(earlier.output_tokens).max(1));
-            edits.extend(left.map(|left| (name, Some(super::json(&left)))));
+            edits.extend(left.map(|left| (name, Some(to_json(&left)))));
         }
         let encoder = chat::Encoder::new(unix_time, original.asks_for_usage()).resuming(&said.id, &said.model);
         let continuation =
@@ -112,7 +114,7 @@ struct Repeat {
 
 impl Repeat {
     fn of(said: String) -> Self {
-        let tail = said.len().saturating_sub(TAIL).max(1)..said.len().saturating_sub(SHORTEST_REPEAT - 1);
+        let tail = said.len().saturating_sub(TAIL).max(1)..said.len().saturating_sub(MIN_REPEAT - 1);
         let starts = std::iter::once(0).chain(tail).filter(|start| said.is_char_boundary(*start)).collect();
         Self { said, held: String::new(), starts, repeated: 0 }
     }
@@ -124,7 +126,7 @@ impl Repeat {
             let expected = &self.said[start + before..];
             let same = expected.chars().zip(text.chars()).take_while(|(a, b)| a == b);
             let same: usize = same.map(|(character, _)| character.len_utf8()).sum();
-            if same == expected.len() || (*start == 0 && before + same >= SHORTEST_RESTART) {
+            if same == expected.len() || (*start == 0 && before + same >= MIN_RESTART) {
                 self.repeated = self.repeated.max(before + same);
             }
             same == text.len() && same < expected.len()

@@ -1,5 +1,6 @@
 //! The one place where a provider's reply becomes a verdict.
 
+pub(super) mod retry_after;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -10,12 +11,16 @@ use actix_http::header::HeaderMap;
 use bytes::Bytes;
 use serde_json::Value;
 
-use self::rules::{Class, Evidence};
-use super::{Billing, Redactor, codec, hints::hint};
+pub(crate) use self::retry_after::quota_cooldown;
+use self::{
+    retry_after::hint,
+    rules::{Class, Evidence},
+};
+use super::{Billing, Redactor, protocol};
 use crate::types::{Api, Delivery, Failure, Verdict, one_line};
 
 /// An error is parsed into a tree, so a huge one is judged by its status alone.
-const LARGEST_ERROR: usize = 256 << 10;
+const MAX_ERROR_SIZE: usize = 256 << 10;
 
 /// A reply's status and headers, and when it came.
 #[derive(Clone, Copy)]
@@ -37,7 +42,7 @@ impl<'a> Head<'a> {
 
 /// A reply that passed.
 #[derive(Debug)]
-pub(crate) struct Judged {
+pub(crate) struct Accepted {
     /// Without any key in it.
     pub body: Bytes,
     pub billing: Option<Billing>,
@@ -46,9 +51,9 @@ pub(crate) struct Judged {
 }
 
 /// Judges a whole reply to a call of `api`.
-pub(crate) fn judge_reply(api: Api, head: &Head, body: Bytes, redactor: &Redactor) -> Result<Judged, Failure> {
+pub(crate) fn classify_reply(api: Api, head: &Head, body: Bytes, redactor: &Redactor) -> Result<Accepted, Failure> {
     if !head.is_ok() {
-        let failure = judge_refusal(head, body, redactor);
+        let failure = classify_refusal(head, body, redactor);
         // Many servers lack this endpoint, and that says nothing against the model.
         let is_missing =
             api == Api::Responses && matches!(head.status, 404 | 405 | 501) && failure.verdict != Verdict::CallersFault;
@@ -58,9 +63,11 @@ pub(crate) fn judge_reply(api: Api, head: &Head, body: Bytes, redactor: &Redacto
             failure
         });
     }
-    match codec::glance(api, &body).map(|glance| (glance.is_error, glance.is_reply, glance.billing, glance.stored_id)) {
-        Ok((false, true, billing, stored_id)) => Ok(Judged { body: redactor.answer(body), billing, stored_id }),
-        Ok((true, ..)) => Err(judge_embedded(head, redactor.error(body))),
+    match protocol::summarize(api, &body)
+        .map(|summary| (summary.is_error, summary.is_reply, summary.billing, summary.stored_id))
+    {
+        Ok((false, true, billing, stored_id)) => Ok(Accepted { body: redactor.answer(body), billing, stored_id }),
+        Ok((true, ..)) => Err(classify_embedded(head, redactor.error(body))),
         _ => Err(Failure {
             status: Some(head.status),
             ..Failure::fault(format!("HTTP {} without a reply in it", head.status))
@@ -69,17 +76,17 @@ pub(crate) fn judge_reply(api: Api, head: &Head, body: Bytes, redactor: &Redacto
 }
 
 /// Judges a reply whose status is not a success.
-pub(crate) fn judge_refusal(head: &Head, body: Bytes, redactor: &Redactor) -> Failure {
-    judge_error(head, Some(head.status), redactor.error(body))
+pub(crate) fn classify_refusal(head: &Head, body: Bytes, redactor: &Redactor) -> Failure {
+    classify_error(head, Some(head.status), redactor.error(body))
 }
 
 /// Judges an error that came inside a 200, by the status that it should have had.
-pub(super) fn judge_embedded(head: &Head, body: Bytes) -> Failure {
-    judge_error(head, None, body)
+pub(super) fn classify_embedded(head: &Head, body: Bytes) -> Failure {
+    classify_error(head, None, body)
 }
 
-fn judge_error(head: &Head, status: Option<u16>, body: Bytes) -> Failure {
-    let text = String::from_utf8_lossy(&body[..body.len().min(LARGEST_ERROR)]);
+fn classify_error(head: &Head, status: Option<u16>, body: Bytes) -> Failure {
+    let text = String::from_utf8_lossy(&body[..body.len().min(MAX_ERROR_SIZE)]);
     let tree: Value = serde_json::from_str(&text).unwrap_or_default();
     let root = tree.get(0).unwrap_or(&tree);
     let error =

@@ -2,13 +2,18 @@
 
 use serde::Deserialize;
 
-use super::{
-    Billing, Delta,
-    answer::{Glance, Holes},
-    bounded::{Bounded, items},
-    json_text::{Raw, Text, parse, text},
+use crate::{
+    types::{FinishReason, ToolCall},
+    wire::{
+        Billing, Delta,
+        json::{
+            Raw, Text,
+            bounded::{Bounded, items},
+            parse, text,
+        },
+        protocol::answer::{Slots, Summary},
+    },
 };
-use crate::types::{FinishReason, ToolCall};
 
 /// A response, any event, or an item or part of the output.
 #[derive(Deserialize)]
@@ -56,7 +61,7 @@ impl<'a> Frame<'a> {
         self.delta.filter(|delta| delta.get().starts_with('"'))
     }
 
-    fn holes(&self) -> Holes<'a> {
+    fn slots(&self) -> Slots<'a> {
         let is_plain = self.item.or(self.output).or(self.usage).is_none() && self.response.is_none();
         [
             self.piece().filter(|_| is_plain),
@@ -66,10 +71,10 @@ impl<'a> Frame<'a> {
     }
 }
 
-pub(super) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
+pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
     let frame: Frame = parse(data)?;
     let response = frame.response.as_deref().unwrap_or(&frame);
-    Ok(Glance {
+    Ok(Summary {
         // A finished item may be a hosted tool's work, which is as much a part of the answer as text is.
         content: frame
             .piece()
@@ -81,8 +86,8 @@ pub(super) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
         is_reply: frame.output.is_some(),
         billing: Billing::read(response.usage),
         stored_id: text(response.id).ok().filter(|id| !id.is_empty()),
-        holes: frame.holes(),
-        ..Glance::default()
+        slots: frame.slots(),
+        ..Summary::default()
     })
 }
 
@@ -92,7 +97,7 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
-    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Holes<'a>> {
+    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Slots<'a>> {
         let frame: Frame = parse(data)?;
         let (response, delta) = (frame.response.as_deref().unwrap_or(&frame), text(frame.delta)?);
         match word(&frame.kind) {
@@ -127,7 +132,7 @@ impl Decoder {
             })]);
             out.extend(Billing::read(response.usage).map(|billing| Delta::Usage(billing.usage)));
         }
-        Ok(frame.holes())
+        Ok(frame.slots())
     }
 
     fn item(&mut self, item: &Item, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {

@@ -6,9 +6,12 @@ use crate::{
     types::{FinishReason, ToolCall},
     wire::{
         Billing, Delta,
-        answer::{Glance, Holes, label, room_for_call},
-        bounded::{Bounded, items},
-        json_text::{Raw, Text, parse, text},
+        json::{
+            Raw, Text,
+            bounded::{Bounded, items},
+            parse, text,
+        },
+        protocol::answer::{Slots, Summary, label, room_for_call},
     },
 };
 
@@ -64,7 +67,7 @@ impl<'a> Frame<'a> {
         block.text.or(block.thinking).or(block.partial_json).or(block.name)
     }
 
-    fn holes(&self) -> Holes<'a> {
+    fn slots(&self) -> Slots<'a> {
         let is_plain = self.kind() == "content_block_delta"
             && self.content_block.is_none()
             && self.stop_reason().is_none()
@@ -73,17 +76,17 @@ impl<'a> Frame<'a> {
     }
 }
 
-pub(in crate::wire) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
+pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
     let frame: Frame = parse(data)?;
-    Ok(Glance {
+    Ok(Summary {
         content: frame.piece().map_or(0, |piece| piece.get().len().saturating_sub(2)),
         finishes: frame.stop_reason().is_some().into(),
         is_end: frame.kind() == "message_stop",
         is_error: frame.error.is_some() || frame.kind() == "error",
         is_reply: frame.content.is_some(),
         billing: frame.billing(),
-        holes: frame.holes(),
-        ..Glance::default()
+        slots: frame.slots(),
+        ..Summary::default()
     })
 }
 
@@ -95,7 +98,7 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
-    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Holes<'a>> {
+    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Slots<'a>> {
         let frame: Frame = parse(data)?;
         if let Some(message) = frame.message.as_deref().or(frame.content.as_ref().map(|_| &frame)) {
             out.extend([Delta::Start { id: label(message.id)?, model: label(message.model)? }]);
@@ -116,7 +119,7 @@ impl Decoder {
         if let Some(billing) = frame.billing() {
             out.extend([Delta::Usage(self.billing.insert(billing.after(self.billing)).usage)]);
         }
-        Ok(frame.holes())
+        Ok(frame.slots())
     }
 
     fn block(&mut self, at: Option<u64>, block: &Block, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {

@@ -42,7 +42,7 @@ struct Details {
 }
 
 impl Billing {
-    pub(super) fn read(usage: Option<&RawValue>) -> Option<Self> {
+    pub(crate) fn read(usage: Option<&RawValue>) -> Option<Self> {
         let counts: Counts = serde_json::from_str(usage?.get()).ok()?;
         counts.prompt_tokens.or(counts.input_tokens).or(counts.output_tokens).or(counts.total_tokens)?;
         let count = |tokens: Option<u32>| u64::from(tokens.unwrap_or(0));
@@ -68,7 +68,7 @@ impl Billing {
     }
 
     /// A stream's counts are running totals, and a later one may leave out the prompt.
-    pub(super) fn after(mut self, earlier: Option<Self>) -> Self {
+    pub(crate) fn after(mut self, earlier: Option<Self>) -> Self {
         if let Some(Self { usage: earlier, .. }) =
             earlier.filter(|earlier| earlier.usage.input_tokens > self.usage.input_tokens)
         {

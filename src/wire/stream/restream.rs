@@ -5,12 +5,11 @@
 use bytes::Bytes;
 use serde::de::Error;
 
-use super::{
-    Edit, Object, json,
-    json_text::{Fields, joined, quoted},
-    sse,
+use super::sse;
+use crate::{
+    types::Api,
+    wire::json::{Edit, Fields, Object, joined, quoted, to_json},
 };
-use crate::types::Api;
 
 pub(crate) fn as_stream(body: &[u8], api: Api) -> serde_json::Result<Bytes> {
     // A line break would end an event, and in JSON it is only ever space.
@@ -37,7 +36,7 @@ fn numbered(
     let mut items = Vec::new();
     for (index, item) in object.items(name).enumerate() {
         let item = Object::parse(item)?;
-        items.push(edited(&item, &[edits_of(&item)?, vec![("index", Some(json(&index)))]].concat()));
+        items.push(edited(&item, &[edits_of(&item)?, vec![("index", Some(to_json(&index)))]].concat()));
     }
     Ok(joined(items.iter().map(String::as_bytes)))
 }
@@ -47,11 +46,11 @@ fn chunks(reply: &Object, out: &mut Vec<u8>) -> serde_json::Result<()> {
         let message = Object::parse(choice.value("message").unwrap_or("{}".into()))?;
         let calls = message.raw("tool_calls").map(|_| numbered(&message, "tool_calls", |_| Ok(Vec::new())));
         let delta = edited(&message, &[("tool_calls", calls.transpose()?)]);
-        let finish = choice.value("finish_reason").unwrap_or(json("stop"));
+        let finish = choice.value("finish_reason").unwrap_or(to_json("stop"));
         Ok(vec![("message", None), ("delta", Some(delta.into())), ("finish_reason", Some(finish))])
     })?;
     let mut chunk = |choices, usage| {
-        let edits = [("object", Some(json("chat.completion.chunk"))), ("choices", Some(choices)), ("usage", usage)];
+        let edits = [("object", Some(to_json("chat.completion.chunk"))), ("choices", Some(choices)), ("usage", usage)];
         sse::write(out, "", [&*edited(reply, &edits)]);
     };
     chunk(choices, None);

@@ -9,11 +9,12 @@ use serde::{
 };
 
 use super::{
-    json_text::{json, parse, utf8},
-    scan::{self, MOST_CONTAINERS, Stop},
+    parse,
+    scan::{self, MAX_CONTAINERS, ScanError},
+    to_json, utf8,
 };
 
-pub(super) const MOST_FIELDS: usize = 256;
+pub(crate) const MAX_FIELDS: usize = 256;
 
 /// A field's new value as JSON text, or `None` to remove it.
 pub(crate) type Edit<'a> = (&'a str, Option<Bytes>);
@@ -45,18 +46,18 @@ impl Object {
         let bytes = if bytes.starts_with("\u{feff}".as_bytes()) { bytes.slice(3..) } else { bytes };
         let (text, mut fields) = (utf8(&bytes)?, Vec::with_capacity(8));
         let scanned = scan::members(&bytes, &mut |name, value| {
-            fields.push((Name::read(text, name).ok_or(Stop::Unwanted)?, value));
-            (fields.len() <= MOST_FIELDS).ok_or(Stop::Unwanted)
+            fields.push((Name::read(text, name).ok_or(ScanError::Unwanted)?, value));
+            (fields.len() <= MAX_FIELDS).ok_or(ScanError::Unwanted)
         });
         let refusal = match scanned {
             // The parser can say what is wrong, and where.
-            Err(Stop::Malformed) => {
+            Err(ScanError::Malformed) => {
                 return Err(parse::<IgnoredAny>(&bytes).err().unwrap_or(Error::custom("it is malformed")));
             }
-            Err(Stop::TooManyContainers) => format!("it has more than {MOST_CONTAINERS} objects and arrays"),
+            Err(ScanError::TooManyContainers) => format!("it has more than {MAX_CONTAINERS} objects and arrays"),
             _ if !text.trim_ascii_start().starts_with('{') => "it does not begin with `{`".into(),
-            _ if fields.len() > MOST_FIELDS => format!("it has more than {MOST_FIELDS} top-level fields"),
-            Err(Stop::Unwanted) => "a field's name is not Unicode".into(),
+            _ if fields.len() > MAX_FIELDS => format!("it has more than {MAX_FIELDS} top-level fields"),
+            Err(ScanError::Unwanted) => "a field's name is not Unicode".into(),
             Ok(()) => return Self { bytes, fields }.without_repeats(),
         };
         Err(Error::custom(refusal))
@@ -124,7 +125,7 @@ impl Object {
             (self.raw(name).filter(|value| value.starts_with(b"[")).unwrap_or_default(), Vec::new());
         let scanned = scan::members(array, &mut |_, item| {
             items.push(item);
-            (items.len() <= MOST_CONTAINERS).ok_or(Stop::Unwanted)
+            (items.len() <= MAX_CONTAINERS).ok_or(ScanError::Unwanted)
         });
         scanned.unwrap_or_else(|_| items.clear());
         items.into_iter().map(|item| self.bytes.slice_ref(&array[item]))
@@ -165,7 +166,7 @@ impl Object {
                 let comma: &[u8] = if kept == 0 { b"" } else { b"," };
                 pieces.extend([
                     self.bytes.slice(copied..start),
-                    [comma, &json(name), b":"].concat().into(),
+                    [comma, &to_json(name), b":"].concat().into(),
                     value.clone(),
                 ]);
                 (copied, kept) = (start, kept + 1);
@@ -192,7 +193,7 @@ mod tests {
     #[test]
     fn only_the_edited_bytes_change() {
         let text = r#" { "x" : {"model": 1.50}, "mod\u0065l" :  "a" , "n":1e400 } "#;
-        assert_eq!(edited(text, &[("model", Some(json("b")))]), text.replace(r#""a""#, r#""b""#));
+        assert_eq!(edited(text, &[("model", Some(to_json("b")))]), text.replace(r#""a""#, r#""b""#));
         assert_eq!(edited("\u{feff}{}", &[]), "{}");
     }
 
@@ -205,10 +206,10 @@ mod tests {
     #[test]
     fn each_refusal_names_its_cause() {
         let fields = |count| format!("{{{}}}", Vec::from_iter((0..count).map(|n| format!(r#""{n}":0"#))).join(","));
-        assert!(Object::parse(fields(MOST_FIELDS).into()).is_ok());
+        assert!(Object::parse(fields(MAX_FIELDS).into()).is_ok());
         for (text, cause) in [
-            (fields(MOST_FIELDS + 1).into_bytes(), "256 top-level fields"),
-            ([br#"{"a":"#, &[b'['; MOST_CONTAINERS][..]].concat(), "250000 objects and arrays"),
+            (fields(MAX_FIELDS + 1).into_bytes(), "256 top-level fields"),
+            ([br#"{"a":"#, &[b'['; MAX_CONTAINERS][..]].concat(), "250000 objects and arrays"),
             (b"{\n\"a\": 1,}".into(), "line 2 column 8"),
             (b"[1]".into(), "begin with `{`"),
             (b"[]".into(), "begin with `{`"),
@@ -237,7 +238,7 @@ mod tests {
                     None => tree.remove(name),
                 };
             }
-            let edits: Vec<Edit> = edits.iter().map(|(name, value)| (name.as_str(), value.map(|value| json(&value)))).collect();
+            let edits: Vec<Edit> = edits.iter().map(|(name, value)| (name.as_str(), value.map(|value| to_json(&value)))).collect();
             let spliced = edited(&text, &edits);
             prop_assert!(Object::parse(spliced.clone().into()).is_ok());
             prop_assert_eq!(serde_json::from_str::<Map<_, _>>(&spliced).unwrap(), tree);

@@ -9,11 +9,11 @@ use fearless_simd::{Level, dispatch, prelude::*, u8x64};
 
 const BLOCK: usize = 64;
 /// Objects and arrays in one text. Each may become a large struct when it is translated.
-pub(super) const MOST_CONTAINERS: usize = 250_000;
+pub(crate) const MAX_CONTAINERS: usize = 250_000;
 
 /// Why a scan ended early.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Stop {
+pub(crate) enum ScanError {
     Malformed,
     TooManyContainers,
     /// Whoever hears of the members wants no more.
@@ -21,15 +21,15 @@ pub(super) enum Stop {
 }
 
 /// Hears where a member's name is, quotes included, and its value. An array's members have no name.
-pub(super) type OnMember<'a> = &'a mut dyn FnMut(Range<usize>, Range<usize>) -> Result<(), Stop>;
+pub(crate) type OnMember<'a> = &'a mut dyn FnMut(Range<usize>, Range<usize>) -> Result<(), ScanError>;
 
 /// Checks the whole text, and tells of each member of the object or array that it is.
-pub(super) fn members(text: &[u8], on_member: OnMember) -> Result<(), Stop> {
+pub(crate) fn members(text: &[u8], on_member: OnMember) -> Result<(), ScanError> {
     dispatch!(Level::new(), simd => walk(simd, text, on_member))
 }
 
 /// The length of the string or number that `text` begins with.
-pub(super) fn leaf_length(text: &[u8]) -> Option<usize> {
+pub(crate) fn leaf_length(text: &[u8]) -> Option<usize> {
     match text.first()? {
         b'"' => dispatch!(Level::new(), simd => string_end(simd, text, 0)),
         _ => number_end(text, 0),
@@ -38,23 +38,24 @@ pub(super) fn leaf_length(text: &[u8]) -> Option<usize> {
 
 // Inlined, so that it is compiled for each set of vector instructions.
 #[inline(always)]
-fn walk<S: Simd>(simd: S, text: &[u8], on_member: OnMember) -> Result<(), Stop> {
+fn walk<S: Simd>(simd: S, text: &[u8], on_member: OnMember) -> Result<(), ScanError> {
     let past_space = |at: usize| at + text[at..].iter().take_while(|byte| b" \n\r\t".contains(byte)).count();
-    let past = |at: usize, word: &[u8]| text[at..].starts_with(word).then_some(at + word.len()).ok_or(Stop::Malformed);
+    let past =
+        |at: usize, word: &[u8]| text[at..].starts_with(word).then_some(at + word.len()).ok_or(ScanError::Malformed);
     // The bytes that will close the containers which are open.
     let (mut closers, mut containers) = (Vec::with_capacity(16), 0);
     let (mut at, mut name, mut start) = (0, 0..0, 0);
     loop {
         at = past_space(at);
         if closers.last() == Some(&b'}') {
-            let end = string_end(simd, text, at).ok_or(Stop::Malformed)?;
+            let end = string_end(simd, text, at).ok_or(ScanError::Malformed)?;
             name = if closers.len() == 1 { at..end } else { name };
             at = past_space(past(past_space(end), b":")?);
         }
         start = if closers.len() == 1 { at } else { start };
-        at = match text.get(at).ok_or(Stop::Malformed)? {
-            b'"' => string_end(simd, text, at).ok_or(Stop::Malformed)?,
-            b'{' | b'[' if containers == MOST_CONTAINERS => return Err(Stop::TooManyContainers),
+        at = match text.get(at).ok_or(ScanError::Malformed)? {
+            b'"' => string_end(simd, text, at).ok_or(ScanError::Malformed)?,
+            b'{' | b'[' if containers == MAX_CONTAINERS => return Err(ScanError::TooManyContainers),
             opener @ (b'{' | b'[') => {
                 let closer = if *opener == b'{' { b'}' } else { b']' };
                 (at, containers) = (past_space(at + 1), containers + 1);
@@ -67,7 +68,7 @@ fn walk<S: Simd>(simd: S, text: &[u8], on_member: OnMember) -> Result<(), Stop> 
             b't' => past(at, b"true")?,
             b'f' => past(at, b"false")?,
             b'n' => past(at, b"null")?,
-            _ => number_end(text, at).ok_or(Stop::Malformed)?,
+            _ => number_end(text, at).ok_or(ScanError::Malformed)?,
         };
         // A value has ended, and with it perhaps the containers that it was the last of.
         loop {
@@ -79,7 +80,7 @@ fn walk<S: Simd>(simd: S, text: &[u8], on_member: OnMember) -> Result<(), Stop> 
                 (None, None) => return Ok(()),
                 (Some(b','), Some(_)) => break,
                 (byte, closer) if byte == closer => closers.pop(),
-                _ => return Err(Stop::Malformed),
+                _ => return Err(ScanError::Malformed),
             };
         }
     }
@@ -172,7 +173,7 @@ mod tests {
 
     #[test]
     fn containers_are_taken_up_to_their_limit_however_they_nest() {
-        for (count, expected) in [(MOST_CONTAINERS, Ok(())), (MOST_CONTAINERS + 1, Err(Stop::TooManyContainers))] {
+        for (count, expected) in [(MAX_CONTAINERS, Ok(())), (MAX_CONTAINERS + 1, Err(ScanError::TooManyContainers))] {
             for text in ["[".repeat(count) + &"]".repeat(count), format!("[{}0]", "{},".repeat(count - 1))] {
                 assert_eq!(members(text.as_bytes(), &mut |_, _| Ok(())), expected);
             }

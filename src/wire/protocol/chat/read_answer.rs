@@ -7,9 +7,12 @@ use crate::{
     types::{FinishReason, ToolCall},
     wire::{
         Billing, Delta,
-        answer::{Glance, Holes, label, room_for_call},
-        bounded::{Bounded, items},
-        json_text::{Raw, Text, parse, text},
+        json::{
+            Raw, Text,
+            bounded::{Bounded, items},
+            parse, text,
+        },
+        protocol::answer::{Slots, Summary, label, room_for_call},
     },
 };
 
@@ -91,7 +94,7 @@ impl<'a> Completion<'a> {
         self.choices().iter().filter_map(Choice::message).flat_map(Message::pieces)
     }
 
-    fn holes(&self) -> Holes<'a> {
+    fn slots(&self) -> Slots<'a> {
         let is_plain = self.billing().is_none() && self.choices().iter().all(|choice| choice.finish().is_none());
         let mut pieces = self.pieces();
         let only = pieces.next().filter(|_| is_plain && pieces.next().is_none());
@@ -134,13 +137,13 @@ fn is_string(value: &&RawValue) -> bool {
     value.get().starts_with('"')
 }
 
-pub(in crate::wire) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
+pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
     let completion: Completion = parse(data)?;
     let choices = completion.choices();
     let has_failed = |choice: &Choice| {
         choice.error.is_some() || matches!(choice.finish(), Some("error" | "insufficient_system_resource" | "aborted"))
     };
-    Ok(Glance {
+    Ok(Summary {
         content: completion.pieces().map(|piece| piece.get().len() - 2).sum(),
         finishes: choices.iter().filter_map(Choice::finish).count() as u64,
         is_error: completion.error.is_some()
@@ -149,8 +152,8 @@ pub(in crate::wire) fn glance(data: &[u8]) -> serde_json::Result<Glance<'_>> {
         is_reply: choices.iter().any(|choice| choice.message.is_some() || choice.finish().is_some()),
         is_only_usage: choices.is_empty() && completion.usage.is_some(),
         billing: completion.billing(),
-        holes: completion.holes(),
-        ..Glance::default()
+        slots: completion.slots(),
+        ..Summary::default()
     })
 }
 
@@ -166,7 +169,7 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
-    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Holes<'a>> {
+    pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Slots<'a>> {
         let completion: Completion = parse(data)?;
         for choice in completion.choices().iter().filter(|choice| choice.index.unwrap_or(0) == 0).take(1) {
             if self.id.is_none() {
@@ -179,7 +182,7 @@ impl Decoder {
             out.extend(choice.finish().map(|reason| Delta::Finish(self.finish_reason(reason))));
         }
         out.extend(completion.billing().map(|billing| Delta::Usage(billing.usage)));
-        Ok(completion.holes())
+        Ok(completion.slots())
     }
 
     fn message(&mut self, message: &Message, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
@@ -253,7 +256,7 @@ mod tests {
 
     #[test]
     fn every_vendors_usage_is_counted_the_same_way() {
-        let billing = |usage| glance(json!({"usage": usage}).to_string().as_bytes()).unwrap().billing.unwrap();
+        let billing = |usage| summarize(json!({"usage": usage}).to_string().as_bytes()).unwrap().billing.unwrap();
         let xai = billing(
             json!({"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 45, "cost_in_usd_ticks": 2_500_000_000u64}),
         );

@@ -1,15 +1,24 @@
 //! The same few operations for every API, so that the rest of the program need not know one from another.
 
+mod answer;
+pub(crate) mod chat;
+mod decoder;
+pub(super) mod messages;
+mod responses;
+mod usage;
+
 use bytes::Bytes;
 use serde::{Deserialize, de::Error};
 use serde_json::{Value, json};
 
+pub(crate) use self::{
+    answer::{Answer, Delta, Slots, Summary},
+    decoder::Decoder,
+    usage::Billing,
+};
 use super::{
-    Answer, Billing, Delta,
-    answer::Glance,
-    chat,
-    json_text::{Raw, parse},
-    messages, responses, sse,
+    json::{Raw, parse, to_json},
+    sse,
 };
 use crate::{config::Preset, types::Api};
 
@@ -27,13 +36,13 @@ pub(crate) fn probe(api: Api, model: &str, preset: &Preset) -> (Api, Bytes) {
     (api, format!(r#"{{"model":{},{rest}}}"#, json!(model)).into())
 }
 
-pub(super) fn glance(api: Api, data: &[u8]) -> serde_json::Result<Glance<'_>> {
+pub(crate) fn summarize(api: Api, data: &[u8]) -> serde_json::Result<Summary<'_>> {
     match api {
         // Other protocols have no such marker, but servers that imitate them send it all the same.
-        _ if data.trim_ascii() == b"[DONE]" => Ok(Glance { is_end: api == Api::Chat, ..Glance::default() }),
-        Api::Chat => chat::glance(data),
-        Api::Messages => messages::glance(data),
-        Api::Responses => responses::glance(data),
+        _ if data.trim_ascii() == b"[DONE]" => Ok(Summary { is_end: api == Api::Chat, ..Summary::default() }),
+        Api::Chat => chat::summarize(data),
+        Api::Messages => messages::summarize(data),
+        Api::Responses => responses::summarize(data),
         Api::Embeddings => {
             #[derive(Deserialize)]
             #[serde(bound = "'de: 'a")]
@@ -44,7 +53,7 @@ pub(super) fn glance(api: Api, data: &[u8]) -> serde_json::Result<Glance<'_>> {
             }
             let Vectors { data, usage, error } = parse(data)?;
             let is_reply = data.is_some_and(|vectors| !vectors.is_empty());
-            Ok(Glance { is_reply, is_error: error.is_some(), billing: Billing::read(usage), ..Glance::default() })
+            Ok(Summary { is_reply, is_error: error.is_some(), billing: Billing::read(usage), ..Summary::default() })
         }
     }
 }
@@ -112,7 +121,7 @@ pub(crate) fn error_body(api: Api, failure: &crate::types::Error) -> Bytes {
     failure.provider_body().cloned().unwrap_or_else(|| {
         let mut body = error(api, &failure.to_string(), failure.kind().as_str(), failure.http_status());
         body["error"]["attempts"] = json!(failure.attempts());
-        super::json(&body)
+        to_json(&body)
     })
 }
 

@@ -5,22 +5,22 @@ use std::{ops::Range, time::SystemTime};
 use bytes::Bytes;
 
 use super::{
-    Billing, Head, Redactor, codec,
-    json_text::utf8,
-    judge::judge_embedded,
     sse::{self, Framer},
-    stencil::Stencil,
+    template::Template,
 };
-use crate::types::{Api, Failure};
+use crate::{
+    types::{Api, Failure},
+    wire::{Billing, Head, Redactor, classify::classify_embedded, json::utf8, protocol},
+};
 
 /// The largest single event, and the most that may come before the first content.
-pub(crate) const LARGEST_EVENT: usize = 32 << 20;
+pub(crate) const MAX_EVENT_SIZE: usize = 32 << 20;
 
 #[derive(Debug, Default)]
 pub(crate) struct StreamReader {
     api: Api,
     framer: Framer,
-    stencil: Stencil,
+    template: Template,
     hides_usage: bool,
     unfinished_choices: u64,
     preamble: usize,
@@ -87,7 +87,7 @@ impl StreamReader {
         };
         while result.is_ok() && !self.has_end_marker {
             let rest = &run[passing.end..];
-            if let Some(fit) = self.stencil.fit(rest).filter(|fit| is_text && fit.length <= LARGEST_EVENT) {
+            if let Some(fit) = self.template.fit(rest).filter(|fit| is_text && fit.length <= MAX_EVENT_SIZE) {
                 self.note_content(fit.content_length());
                 passing.end += fit.length;
                 continue;
@@ -103,7 +103,7 @@ impl StreamReader {
         pass(passing);
         // Any part of a run keeps all of it in memory.
         self.preamble = if self.has_begun() { 0 } else { self.preamble + usize::from(has_passed_any) * run.len() };
-        if self.held_back() > LARGEST_EVENT {
+        if self.held_back() > MAX_EVENT_SIZE {
             return Err(too_long());
         }
         result
@@ -117,27 +117,27 @@ impl StreamReader {
         now: impl Fn() -> SystemTime,
     ) -> Result<bool, Failure> {
         let data = &*event.data;
-        if event.raw.len() > LARGEST_EVENT {
+        if event.raw.len() > MAX_EVENT_SIZE {
             return Err(too_long());
         }
         if event.is_keep_alive() {
             return Ok(self.has_begun());
         }
-        let glance = match codec::glance(self.api, data) {
-            Ok(glance) if !glance.is_error && event.name != b"error" => glance,
+        let summary = match protocol::summarize(self.api, data) {
+            Ok(summary) if !summary.is_error && event.name != b"error" => summary,
             Err(_) if event.name != b"error" => return Err(Failure::fault("the stream held an unreadable event")),
             _ => {
                 let head = Head { status: 200, headers: &Default::default(), now: now() };
-                return Err(judge_embedded(&head, redactor.error(Bytes::copy_from_slice(data))));
+                return Err(classify_embedded(&head, redactor.error(Bytes::copy_from_slice(data))));
             }
         };
-        self.note_content(glance.content);
-        self.unfinished_choices = self.unfinished_choices.saturating_sub(glance.finishes);
-        self.has_end_marker = glance.is_end;
-        self.billing = glance.billing.map(|billing| billing.after(self.billing)).or(self.billing);
-        self.stored_id = glance.stored_id.or(self.stored_id.take());
-        self.stencil.cut(event, glance.holes);
-        Ok(!(glance.is_only_usage && self.hides_usage))
+        self.note_content(summary.content);
+        self.unfinished_choices = self.unfinished_choices.saturating_sub(summary.finishes);
+        self.has_end_marker = summary.is_end;
+        self.billing = summary.billing.map(|billing| billing.after(self.billing)).or(self.billing);
+        self.stored_id = summary.stored_id.or(self.stored_id.take());
+        self.template.cut(event, summary.slots);
+        Ok(!(summary.is_only_usage && self.hides_usage))
     }
 
     fn note_content(&mut self, bytes: usize) {
@@ -146,5 +146,5 @@ impl StreamReader {
 }
 
 fn too_long() -> Failure {
-    Failure::fault(format!("an event or the stream's opening passed {} MiB", LARGEST_EVENT >> 20))
+    Failure::fault(format!("an event or the stream's opening passed {} MiB", MAX_EVENT_SIZE >> 20))
 }

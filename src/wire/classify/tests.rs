@@ -5,9 +5,9 @@ use serde_json::json;
 use super::*;
 use crate::types::{Scope, Verdict::*};
 
-fn judged(status: u16, body: &str) -> Result<Judged, Failure> {
+fn judged(status: u16, body: &str) -> Result<Accepted, Failure> {
     let head = Head { status, headers: &HeaderMap::new(), now: SystemTime::UNIX_EPOCH };
-    judge_reply(Api::Chat, &head, Bytes::copy_from_slice(body.as_bytes()), &Redactor::default())
+    classify_reply(Api::Chat, &head, Bytes::copy_from_slice(body.as_bytes()), &Redactor::default())
 }
 
 fn code(code: &str) -> String {
@@ -172,7 +172,7 @@ fn the_other_protocols_have_their_own_failures_inside_a_200() {
         (Api::Messages, r#"{"content":[],"stop_reason":"model_context_window_exceeded"}"#, Success),
         (Api::Embeddings, r#"{"data":[]}"#, Fault),
     ] {
-        let judged = judge_reply(api, &head, body.into(), &Redactor::default());
+        let judged = classify_reply(api, &head, body.into(), &Redactor::default());
         assert_eq!(judged.map_or_else(|failure| failure.verdict, |_| Success), verdict, "{body}");
     }
 }

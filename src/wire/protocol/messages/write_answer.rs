@@ -9,13 +9,13 @@ use crate::{
     types::{FinishReason, Usage},
     wire::{
         Answer, Delta,
-        json_text::{Fields, arguments_object, quoted},
+        json::{Fields, arguments_object, quoted},
         sse, tool_ids,
     },
 };
 
 /// Signs reasoning that no Anthropic model wrote, so that it can be taken out before one sees it.
-pub(in crate::wire) const OUR_SIGNATURE: &str = "understudy";
+pub(crate) const OUR_SIGNATURE: &str = "understudy";
 
 fn stop_reason(finish: Option<&FinishReason>, has_calls: bool, has_refusal: bool) -> &'static str {
     match finish {
@@ -49,7 +49,7 @@ fn tool_use(id: &str, name: &str, input: &str) -> String {
     Fields::of_type("tool_use").with("id", &id).with("name", &quoted(name)).with("input", input).end()
 }
 
-pub(in crate::wire) fn reply(answer: &Answer) -> serde_json::Result<Bytes> {
+pub(crate) fn reply(answer: &Answer) -> serde_json::Result<Bytes> {
     let mut blocks = Vec::new();
     if !answer.reasoning.is_empty() {
         let thinking = Fields::of_type("thinking").with("thinking", &quoted(&answer.reasoning));
