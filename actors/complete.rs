@@ -11,21 +11,13 @@ use tracing::Span;
 
 use super::{CountTokens, Reply, ReplyStream, draft::Draft};
 use crate::{
-    config::Endpoint,
-    types::{Api, Error, Priority, Protocol},
+    types::{Api, Error, Priority},
+    upstream::Forwarded,
     wire::{self, Request},
 };
 
-/// The only headers of a caller's that reach a provider.
-pub(crate) const FORWARDED: [&str; 7] = [
-    "traceparent",
-    "tracestate",
-    "x-request-id",
-    "x-client-request-id",
-    "openai-beta",
-    "anthropic-version",
-    "anthropic-beta",
-];
+/// The longest query that is passed on.
+const MAX_QUERY_LENGTH: usize = 2048;
 
 /// Asks for a whole answer. Dropping the reply's future cancels the call.
 ///
@@ -46,6 +38,7 @@ pub struct Complete {
     /// `base`, if it has been read already.
     read: Option<Request>,
     draft: Option<Box<Draft>>,
+    is_compaction: bool,
     pub(super) options: Options,
 }
 
@@ -56,7 +49,7 @@ pub(super) struct Options {
     pub priority: Priority,
     pub affinity: Option<String>,
     pub providers: Option<Vec<String>>,
-    pub headers: HeaderMap,
+    pub forwarded: Forwarded,
     pub credential: Bytes,
     pub skips_cache: bool,
     pub refreshes_cache: bool,
@@ -72,21 +65,12 @@ pub(super) struct Options {
 
 impl Options {
     pub fn request_id(&self) -> Option<&str> {
-        self.headers.get("x-request-id")?.to_str().ok()
+        self.forwarded.headers.get("x-request-id")?.to_str().ok()
     }
 
-    /// A protocol's own headers only go with a request that stays in that protocol.
-    pub fn headers_for(&self, api: Api, endpoint: &Endpoint) -> HeaderMap {
-        let belongs = |name: &HeaderName| match name.as_str() {
-            "anthropic-version" | "anthropic-beta" => api == Api::Messages && endpoint.protocol == Protocol::Anthropic,
-            "openai-beta" => api != Api::Messages && endpoint.protocol == Protocol::OpenAi,
-            _ => true,
-        };
-        self.headers
-            .iter()
-            .filter(|(name, _)| belongs(name))
-            .map(|(name, value)| (name.clone(), value.clone()))
-            .collect()
+    /// The headers for a provider that speaks `api`.
+    pub fn headers_for(&self, api: Api) -> HeaderMap {
+        wire::headers::for_provider(&self.forwarded.headers, Some(api))
     }
 }
 
@@ -110,7 +94,7 @@ impl Complete {
         Self::from_json(body).speaking(Api::Messages)
     }
 
-    /// An OpenAI Responses request as JSON, for the providers that have that endpoint.
+    /// An OpenAI Responses request as JSON. The reply's bytes are in that form too, whoever answers.
     pub fn from_responses_json(body: impl Into<Bytes>) -> Self {
         Self::from_json(body).speaking(Api::Responses)
     }
@@ -231,18 +215,39 @@ impl Complete {
         self
     }
 
-    /// Sends a header upstream. Only `traceparent`, `tracestate`, `x-request-id`, `x-client-request-id`, `openai-beta`,
-    /// `anthropic-version` and `anthropic-beta` are allowed; a provider's `headers` setting takes any.
+    /// Sends a header upstream: `traceparent`, `tracestate`, `x-request-id` or `x-client-request-id` to any provider,
+    /// or a protocol's own, such as `anthropic-beta`, to a provider of that protocol. A provider's `headers` setting
+    /// takes any other.
     pub fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
-        let allowed = FORWARDED.iter().find(|allowed| allowed.eq_ignore_ascii_case(name));
+        let allowed = HeaderName::try_from(name).ok().filter(|name| wire::headers::is_forwarded(name.as_str()));
         let (Some(name), Ok(value)) = (allowed, HeaderValue::from_bytes(value.as_ref())) else {
             return self.drafting(|draft| draft.mistake = Some(format!("the header {name:?} cannot be sent upstream")));
         };
-        self.options.headers.append(HeaderName::from_static(name), value);
+        self.options.forwarded.headers.append(name, value);
         self
     }
 
-    /// Says on whose behalf the request is made. Callers with different credentials never share cached answers.
+    /// Sends a query, such as `beta=true`, to a provider of the request's own protocol. Keys in it are left out.
+    pub fn query(mut self, query: &str) -> Self {
+        if query.is_empty() {
+            return self;
+        }
+        let is_valid = query.len() <= MAX_QUERY_LENGTH && format!("/?{query}").parse::<actix_http::Uri>().is_ok();
+        if !is_valid || query.contains('#') {
+            return self.drafting(|draft| draft.mistake = Some("the query is too long, or is not a URL's".into()));
+        }
+        self.options.forwarded.query = Some(query.to_owned());
+        self
+    }
+
+    /// Asks for a Responses request's conversation to be compacted, as `/responses/compact` does. A provider without
+    /// that endpoint writes a summary, which any provider can be given later.
+    pub fn compact(self) -> Self {
+        Self { is_compaction: true, ..self }
+    }
+
+    /// Says on whose behalf the request is made. Callers with different credentials never share cached answers
+    /// or stored conversations.
     pub fn credential(mut self, credential: impl Into<Bytes>) -> Self {
         self.options.credential = credential.into();
         self
@@ -288,11 +293,15 @@ impl Complete {
     }
 
     pub(super) fn into_parts(self, is_stream: bool) -> Result<(Request, Options), Error> {
-        let request = match (self.draft, self.read) {
+        let mut request = match (self.draft, self.read) {
             (Some(draft), _) => Request::parse(self.api, draft.added_to(self.api, self.base, is_stream)?)?,
             (None, Some(request)) => request,
             (None, None) => Request::parse(self.api, self.base)?,
         };
+        if self.is_compaction && (self.api != Api::Responses || is_stream) {
+            return Err(Error::invalid("only a plain Responses request can be compacted"));
+        }
+        request.is_compaction = self.is_compaction;
         Ok((request.streaming(is_stream)?, self.options))
     }
 }

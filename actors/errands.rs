@@ -15,7 +15,7 @@ use crate::{
     config::Endpoint,
     types::{Api, Error, ErrorKind, Failure, Verdict, one_line},
     upstream::{Client, Destination},
-    wire::{self, Object, Stored},
+    wire::{self, Object, Stored, StoredTurn, is_our_id},
 };
 
 /// One provider, as an errand reaches it.
@@ -41,7 +41,7 @@ impl Site {
         let told = format!("{} answered: {}", self.endpoint.name, failure.message());
         match failure.status {
             Some(status @ (400 | 404 | 409 | 422)) => {
-                Error::new(ErrorKind::Rejected, told).with_rejection(status, failure.body)
+                Error::new(ErrorKind::Rejected, told).with_rejection(status, failure.body.clone())
             }
             _ if failure.verdict == Verdict::Throttled => {
                 Error::new(ErrorKind::Throttled, told).with_retry_after(failure.hint)
@@ -55,6 +55,9 @@ impl Site {
 /// only costs a look-up.
 pub(super) async fn locate(stored: &Stored, sites: &[Site], shared: &Shared) -> Result<usize, Error> {
     let id = one_line(&stored.id);
+    if is_our_id(&stored.id) {
+        return Err(not_found(&id));
+    }
     if let Some(holder) = shared.pins.get(&stored.id) {
         let elsewhere = || Error::invalid(format!("`{id}` is held by {holder}, which cannot serve this request"));
         return sites.iter().position(|site| site.endpoint.name == holder).ok_or_else(elsewhere);
@@ -82,19 +85,43 @@ pub(super) async fn locate(stored: &Stored, sites: &[Site], shared: &Shared) -> 
         }
     }
     Err(match unasked.is_empty() {
-        true => Error::new(ErrorKind::Rejected, format!("no provider holds `{id}`")).with_rejection(404, None),
-        false => Error::new(ErrorKind::Unavailable, format!("no provider that could be asked holds `{id}`"))
-            .with_notes(unasked),
+        true => not_found(&id),
+        false => Error::new(
+            ErrorKind::Unavailable,
+            format!("no provider that could be asked holds `{id}`, and this gateway has no copy of it"),
+        )
+        .with_notes(unasked),
     })
 }
 
-/// Reads, cancels or deletes a stored response at the provider that issued its id. The reply is that provider's JSON.
-#[derive(Clone, Debug)]
+fn not_found(id: &str) -> Error {
+    let message = format!("no provider holds `{id}`, and this gateway has no copy of it");
+    let body = wire::to_json(&wire::protocol::error(Api::Responses, &message, "previous_response_not_found", 404));
+    Error::new(ErrorKind::Rejected, message).with_rejection(404, Some(body))
+}
+
+/// Answers for a response that was translated, and so exists only as our copy.
+fn answer_from_copy(id: &str, copy: &StoredTurn, method: &Method, suffix: &str) -> Result<Bytes, Error> {
+    if *method == Method::DELETE {
+        Ok(wire::to_json(&serde_json::json!({"id": id, "object": "response", "deleted": true})))
+    } else if suffix.starts_with("/input_items") {
+        Ok([br#"{"object":"list","has_more":false,"data":"#, copy.input(), b"}"].concat().into())
+    } else if *method == Method::GET {
+        Ok(copy.response().bytes().clone())
+    } else {
+        Err(Error::invalid("only a response that runs in the background can be cancelled"))
+    }
+}
+
+/// Reads, cancels or deletes a stored response: at the provider that issued its id, or in our copy if it was
+/// translated. The reply is JSON.
+#[derive(Clone)]
 pub struct StoredResponse {
     id: String,
     method: Method,
     /// What follows the id in the URL.
     suffix: String,
+    credential: Bytes,
 }
 
 impl Message for StoredResponse {
@@ -103,7 +130,7 @@ impl Message for StoredResponse {
 
 impl StoredResponse {
     pub(crate) fn new(id: impl Into<String>, method: Method, suffix: impl Into<String>) -> Self {
-        Self { id: id.into(), method, suffix: suffix.into() }
+        Self { id: id.into(), method, suffix: suffix.into(), credential: Bytes::new() }
     }
 
     /// Reads it.
@@ -120,26 +147,48 @@ impl StoredResponse {
     pub fn delete(id: impl Into<String>) -> Self {
         Self::new(id, Method::DELETE, "")
     }
+
+    /// The credential that its request was made with, if any. Only that can reach our copy.
+    pub fn credential(self, credential: impl Into<Bytes>) -> Self {
+        Self { credential: credential.into(), ..self }
+    }
+}
+
+impl std::fmt::Debug for StoredResponse {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("StoredResponse").field("id", &self.id).field("method", &self.method).finish_non_exhaustive()
+    }
 }
 
 impl Handler<StoredResponse> for Router {
     type Result = ResponseFuture<Result<Bytes, Error>>;
 
-    fn handle(&mut self, StoredResponse { id, method, suffix }: StoredResponse, _: &mut Context<Self>) -> Self::Result {
+    fn handle(
+        &mut self,
+        StoredResponse { id, method, suffix, credential }: StoredResponse,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
         let (home, stored) = (self.home.clone(), Stored { collection: Some(Stored::RESPONSES), id });
         Box::pin(async move {
             let path = stored
                 .path()
                 .ok_or_else(|| Error::invalid(format!("`{}` is not a response's id", one_line(&stored.id))))?;
+            let copy = home.shared.conversations.find(&credential, &stored.id).await;
+            if method == Method::DELETE {
+                home.shared.conversations.remove(&credential, &stored.id).await?;
+            }
+            if let Some(copy) = copy.filter(|copy| copy.holder().is_none()) {
+                return answer_from_copy(&stored.id, &copy, &method, &suffix);
+            }
             let sites = (0..home.clients.len()).map(|slot| Site::new(&home, slot, HeaderMap::new()));
-            let sites: Vec<_> = sites.filter(|site| site.endpoint.api_for(Api::Responses).is_some()).collect();
+            let sites: Vec<_> = sites.filter(|site| site.endpoint.speaks(Api::Responses)).collect();
             let holder = &sites[locate(&stored, &sites, &home.shared).await?];
             holder.ask(method, path + &suffix, &[], &home.shared).await.map_err(|failure| holder.error(failure))
         })
     }
 }
 
-/// Asks how many tokens a Messages request's prompt has. It is made by [`Complete::count_tokens`].
+/// Asks how many tokens a Messages or Responses request's prompt has. It is made by [`Complete::count_tokens`].
 #[derive(Debug)]
 pub struct CountTokens(pub(super) Complete);
 
@@ -165,9 +214,10 @@ impl Handler<CountTokens> for Router {
         let shared = self.home.shared.clone();
         Box::pin(async move {
             let (request, counters) = counters?;
+            let path = if request.api == Api::Responses { "/responses/input_tokens" } else { "/messages/count_tokens" };
             for (site, model) in counters {
                 let body = request.object.edited(&[("model", Some(wire::to_json(&model)))]);
-                match site.ask(Method::POST, "/messages/count_tokens".into(), &body, &shared).await {
+                match site.ask(Method::POST, path.into(), &body, &shared).await {
                     Ok(reply) => {
                         if let Some(input_tokens) =
                             Object::parse(reply).ok().and_then(|reply| reply.get("input_tokens"))
@@ -175,7 +225,6 @@ impl Handler<CountTokens> for Router {
                             return Ok(TokenCount { input_tokens, is_estimate: false });
                         }
                     }
-                    Err(failure) if failure.verdict == Verdict::CallersFault => return Err(site.error(failure)),
                     Err(_) => {}
                 }
             }

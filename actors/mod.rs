@@ -39,8 +39,6 @@ use actix::{
     Actor, Context, Message,
     dev::{MessageResponse, OneshotSender},
 };
-#[cfg(feature = "gateway")]
-pub(crate) use complete::FORWARDED;
 pub use complete::{Complete, CompleteStream};
 pub use embed::{Embed, Embeddings};
 pub use errands::{CountTokens, StoredResponse, TokenCount};

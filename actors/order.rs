@@ -30,6 +30,8 @@ pub(crate) struct Order {
     /// Stands in for the credential, so that callers still do not share cached answers.
     owner: String,
     skips_cache: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_compaction: bool,
     #[serde(skip)]
     pub body: Bytes,
     #[cfg(feature = "redis")]
@@ -59,6 +61,7 @@ impl Order {
 
     pub(super) fn write(request: &Request, options: &super::complete::Options, owner: &str) -> Vec<u8> {
         let headers = options
+            .forwarded
             .headers
             .iter()
             .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()));
@@ -69,6 +72,7 @@ impl Order {
             headers: headers.collect(),
             owner: owner.into(),
             skips_cache: options.skips_cache || options.refreshes_cache,
+            is_compaction: request.is_compaction,
             ..Self::default()
         };
         [&*crate::wire::to_json(&order), b"\n", request.object.bytes()].concat()
@@ -87,6 +91,7 @@ impl Order {
         let message = self.headers.iter().fold(message, |message, (name, value)| message.header(name, value));
         let message =
             self.affinity.iter().fold(self.providers.iter().fold(message, Complete::providers), Complete::affinity);
+        let message = if self.is_compaction { message.compact() } else { message };
         if self.skips_cache { message.skip_cache() } else { message }
     }
 
@@ -138,7 +143,9 @@ impl Order {
         match error.kind() {
             ErrorKind::Throttled | ErrorKind::Unavailable | ErrorKind::Overloaded => true,
             ErrorKind::OverBudget => error.retry_after().is_some(),
-            ErrorKind::Deadline => Request::parse(self.api, self.body.clone()).is_ok_and(|request| !request.can_act),
+            ErrorKind::Deadline => {
+                Request::parse(self.api, self.body.clone()).is_ok_and(|request| !request.has_side_effects())
+            }
             _ => false,
         }
     }

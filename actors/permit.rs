@@ -33,6 +33,7 @@ pub(super) struct Permit {
     pub meter: Meter,
     /// Hints that the provider was not sent.
     pub left_out: Vec<String>,
+    pub request_id: Option<String>,
     /// Its share of the limits that hold across routers.
     #[cfg(feature = "redis")]
     pub booking: Option<crate::store::redis::Booking>,
@@ -54,6 +55,7 @@ impl Permit {
             provider,
             meter,
             left_out: Vec::new(),
+            request_id: None,
             #[cfg(feature = "redis")]
             booking: None,
             #[cfg(feature = "redis")]
@@ -131,6 +133,7 @@ impl Permit {
             usage,
             cost,
             left_out: self.left_out.clone(),
+            request_id: failure.and_then(|failure| failure.request_id.clone()).or_else(|| self.request_id.clone()),
         }
     }
 

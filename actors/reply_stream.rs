@@ -124,10 +124,13 @@ impl ReplyStream {
             Delta::Text(text) => Some(StreamEvent::Text(text)),
             Delta::Reasoning(text) => Some(StreamEvent::Reasoning(text)),
             Delta::Refusal(text) => Some(StreamEvent::Refusal(text)),
-            Delta::Tool { index, call } => {
-                Some(StreamEvent::ToolCall { index, id: call.id, name: call.name, arguments: call.arguments })
+            Delta::Call { index, call } => {
+                Some(StreamEvent::ToolCall { index, id: call.id, name: call.name, arguments: String::new() })
             }
-            Delta::Start { .. } | Delta::Finish(_) | Delta::Usage(_) => None,
+            Delta::Arguments { index, text } => {
+                Some(StreamEvent::ToolCall { index, id: String::new(), name: String::new(), arguments: text })
+            }
+            Delta::Start { .. } | Delta::State(_) | Delta::Summary(_) | Delta::Finish(_) | Delta::Usage(_) => None,
         }
     }
 
@@ -179,13 +182,6 @@ impl fmt::Debug for ReplyStream {
 /// A stream as server-sent events. A cut ends it with an error event, which SDKs raise, and a seam is a comment.
 pub struct SseStream(Pieces, Api);
 
-impl SseStream {
-    /// The event that tells a client of `error`.
-    pub(crate) fn error_event(api: Api, error: &Error) -> Bytes {
-        protocol::error_event(api, &error.to_string(), error.kind().as_str(), error.http_status())
-    }
-}
-
 impl Stream for SseStream {
     type Item = Bytes;
 
@@ -194,7 +190,7 @@ impl Stream for SseStream {
             Piece::Events(run) => Some(run),
             Piece::Continued(provider) => Some(format!(": understudy: continued by {provider}\n\n").into()),
             Piece::Restart(provider) => Some(format!(": understudy: restarted by {provider}\n\n").into()),
-            Piece::End(end) => end.err().map(|error| Self::error_event(self.1, &error)),
+            Piece::End(end) => end.err().map(|error| protocol::error_events(self.1, &error)),
         })
     }
 }

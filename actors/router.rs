@@ -21,7 +21,7 @@ use super::{
 use crate::{
     policy::{Candidate, Plan, Seat, Situation, Step, order},
     store::{Buffers, lock},
-    types::{Api, CostReport, Error, Health, Protocol, Status, one_line},
+    types::{Api, CostReport, Error, Health, Status, one_line},
     wire::Request,
 };
 
@@ -98,7 +98,8 @@ impl Router {
     fn accept(&mut self, message: Complete, is_stream: bool) -> Result<Call, Error> {
         let (shared, now) = (&self.wiring.shared, now());
         let running = shared.begin_request().ok_or_else(Error::shutting_down)?;
-        let (request, options) = message.into_parts(is_stream)?;
+        let (mut request, options) = message.into_parts(is_stream)?;
+        request.trust_as_read_only(&self.home.settings.config.retry.read_only_tools);
         let mut held = shared.buffers.share();
         if !held.grow(request.object.bytes().len()) {
             return Err(Buffers::full());
@@ -143,7 +144,7 @@ impl Router {
                 one_line(model)
             )));
         }
-        if matches!(request.api, Api::Embeddings | Api::Responses) {
+        if request.api == Api::Embeddings {
             keep_able(&mut candidates, route, request)?;
         }
         order(&mut candidates, self.home.settings.config.routing.balance, options.affinity.as_deref(), &mut self.rng);
@@ -156,12 +157,10 @@ impl Router {
         let route = self.table.route(&request.model)?.clone();
         let seats = self.seats(&route, &request, &options)?;
         let counters = seats.iter().map(|seat| &route.targets[seat.index]).filter(|target| {
-            let counts = request.api == Api::Messages && target.provider.endpoint().protocol == Protocol::Anthropic;
+            let counts = request.api != Api::Chat && target.provider.endpoint().speaks(request.api);
             counts && health(&self.ailing, target, &request.model) != Health::Unavailable
         });
-        let site = |target: &Target| {
-            Site::new(&self.home, target.slot, options.headers_for(request.api, target.provider.endpoint()))
-        };
+        let site = |target: &Target| Site::new(&self.home, target.slot, options.headers_for(request.api));
         let counters =
             counters.map(|target| (site(target), target.model.as_ref().unwrap_or(&request.model).clone())).collect();
         Ok((request, counters))

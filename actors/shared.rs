@@ -12,7 +12,7 @@ use super::Router;
 use crate::{
     config::{Config, ConfigError, Settings},
     policy::{Allowance, Purse},
-    store::{Buffers, Cache, Ledger, Pins, lock, today},
+    store::{Buffers, Cache, Conversations, Ledger, Pins, lock, today},
     telemetry::Telemetry,
     types::{RedisStatus, Usd},
 };
@@ -26,6 +26,7 @@ pub(crate) struct Shared {
     pub(super) cache: Option<Arc<Cache>>,
     /// Who holds each recent response or file. One that is forgotten is found again by asking.
     pub(super) pins: Pins,
+    pub(super) conversations: Conversations,
     #[cfg(feature = "redis")]
     pub(super) redis: Option<super::sharing::Sharing>,
     pub(super) telemetry: Telemetry,
@@ -42,7 +43,17 @@ impl Shared {
         let config = &settings.config;
         let ledger = Ledger::open(config.ledger_path().as_deref())?;
         let purse = Purse::new(config.budget.daily_usd.map(Usd::from_dollars), today(), ledger.spent(today(), None));
+        #[allow(unused_mut)]
+        let mut conversations = Conversations::new(&config.conversations);
+        #[cfg(feature = "redis")]
+        let redis = super::sharing::Sharing::new(settings)?;
+        #[cfg(feature = "redis")]
+        if let Some(redis) = redis.as_ref().filter(|_| config.conversations.share) {
+            conversations.shared =
+                Some(crate::store::redis::SharedCopies::new(redis.server.clone(), config.conversations.clone()));
+        }
         Ok(Self {
+            conversations,
             retries: Allowance::for_retries(config.retry.budget).into(),
             hedges: Allowance::for_hedges(config.hedge.as_ref().map_or(0.0, |hedge| hedge.budget)).into(),
             purse: purse.into(),
@@ -50,7 +61,7 @@ impl Shared {
             cache: config.cache.clone().map(|rules| Arc::new(Cache::new(rules))),
             pins: Pins::default(),
             #[cfg(feature = "redis")]
-            redis: super::sharing::Sharing::new(settings)?,
+            redis,
             telemetry: Telemetry::default(),
             buffers: Buffers::new(config.queue.max_buffered),
             routers: Mutex::default(),

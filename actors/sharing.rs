@@ -26,6 +26,7 @@ type Rest = (String, Arc<str>, Instant);
 pub(super) struct Sharing {
     pub quota: Arc<Quota>,
     pub jobs: Jobs,
+    pub server: Arc<Server>,
     rests: Mutex<Option<mpsc::Receiver<Rest>>>,
 }
 
@@ -39,7 +40,7 @@ impl Sharing {
         let quota = Quota::start(server.clone(), settings, on_rest);
         let quota =
             quota.map_err(|error| ConfigError::new("redis", format!("the thread for Redis cannot start: {error}")))?;
-        Ok(Some(Self { quota, jobs: Jobs::new(server, rules.clone()), rests: Mutex::new(Some(rests)) }))
+        Ok(Some(Self { quota, jobs: Jobs::new(server.clone(), rules.clone()), server, rests: Mutex::new(Some(rests)) }))
     }
 }
 

@@ -7,7 +7,6 @@ use std::{
 };
 
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, ResponseFuture, SpawnHandle};
-use actix_http::header::HeaderMap;
 use futures_util::future::join_all;
 use rand::rngs::SmallRng;
 use tokio::{
@@ -27,7 +26,7 @@ use crate::{
     policy::PROBE_TIMEOUT,
     store::{Prices, Tariff, lock},
     types::{Failure, spoken},
-    upstream::{Answered, Client, Exchange, Remote, Trust},
+    upstream::{Answered, Client, Exchange, Forwarded, Remote, Role, Trust},
     wire::{Request, protocol},
 };
 
@@ -191,13 +190,30 @@ impl Handler<Suspect> for Supervisor {
             let patience = PROBE_TIMEOUT.min(remote.endpoint.timeouts.request);
             // A connection of its own, so that a probe does not wait on one that died unnoticed.
             let client = Rc::new(Client::new(remote));
-            let exchange = Exchange { client, request: Rc::new(request), model, headers: HeaderMap::new(), held };
+            let request = Rc::new(request);
             permit.send(now());
+            let probing = async {
+                let mut repairs = Vec::new();
+                loop {
+                    let exchange = Exchange {
+                        client: client.clone(),
+                        request: request.clone(),
+                        model: model.clone(),
+                        role: Role::PRIMARY,
+                        repairs: repairs.clone(),
+                        held: held.another(),
+                    };
+                    let result = exchange.start(&Forwarded::default(), now()).1.await;
+                    match result.as_ref().err().and_then(|failure| failure.repair.clone()) {
+                        Some(repair) if repairs.len() < 3 => repairs.push(repair),
+                        _ => return result,
+                    }
+                }
+            };
             let silent = |_| Err(Failure::timeout(format!("no answer to a probe in {}", spoken(patience))));
-            let outgoing = exchange.outgoing();
-            let result = timeout(patience, exchange.run(outgoing)).await.unwrap_or_else(silent);
-            if let Ok(Answered::Whole(reply, rest)) = &result {
-                (permit.meter.billing, permit.meter.rest) = (reply.billing, *rest);
+            let result = timeout(patience, probing).await.unwrap_or_else(silent);
+            if let Ok(Answered::Whole(reply, meta)) = &result {
+                (permit.meter.billing, permit.meter.rest) = (reply.billing, meta.cooldown);
             }
             permit.finish(result.err().as_ref(), now());
         });

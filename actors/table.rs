@@ -9,7 +9,8 @@ use super::provider::Handle;
 use crate::{
     config::Settings,
     policy::Recent,
-    types::{Error, ErrorKind, one_line},
+    types::{Api, Error, ErrorKind, one_line},
+    upstream::Role,
 };
 
 pub(crate) struct Table {
@@ -20,8 +21,8 @@ pub(crate) struct Table {
     others: Arc<Route>,
 }
 
-pub(super) struct Route {
-    pub targets: Vec<Target>,
+pub(crate) struct Route {
+    pub(super) targets: Vec<Target>,
     /// Times to first content, of plain calls and of streams. Kept only for `[hedge] after = "auto"`.
     pub first_content: [Mutex<Recent<256>>; 2],
 }
@@ -32,6 +33,17 @@ pub(super) struct Target {
     pub slot: usize,
     /// `None` where the caller's name passes unchanged.
     pub model: Option<Arc<str>>,
+}
+
+impl Route {
+    /// The role of a target, which depends on the settings alone and never on health.
+    pub fn role(&self, index: usize, api: Api) -> Role {
+        let endpoint = |index: usize| self.targets[index].provider.endpoint();
+        let rank = |index: usize| (endpoint(index).priority, index);
+        let mut before = (0..self.targets.len()).filter(|other| rank(*other) < rank(index));
+        let is_stand_in = before.clone().next().is_some();
+        Role { is_stand_in, owns_unsealed: !before.any(|other| endpoint(other).speaks(api)) }
+    }
 }
 
 impl Table {
@@ -58,7 +70,7 @@ impl Table {
         self.routes.keys().cloned().collect()
     }
 
-    pub(super) fn route(&self, model: &str) -> Result<&Arc<Route>, Error> {
+    pub(crate) fn route(&self, model: &str) -> Result<&Arc<Route>, Error> {
         self.routes.get(model).or(Some(&self.others).filter(|others| !others.targets.is_empty())).ok_or_else(|| {
             let (model, known) = (one_line(model), one_line(&self.names().join("`, `")));
             Error::new(

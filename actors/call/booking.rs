@@ -19,7 +19,7 @@ impl Call {
     }
 
     fn acting_job(&self) -> Option<&String> {
-        self.options.job.as_ref().filter(|_| self.request.can_act)
+        self.options.job.as_ref().filter(|_| self.request.has_side_effects())
     }
 
     /// Asks the other routers' leave. A request that would wait for this provider anyway says so now, which spares it

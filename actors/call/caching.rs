@@ -15,15 +15,27 @@ impl Cacheable {
     /// A request's key, if there is a cache and the request may use it.
     pub fn of(call: &Call) -> Option<Self> {
         let (cache, request, options) = (call.running.shared.cache.clone()?, &call.request, &call.options);
-        if options.skips_cache || request.can_act || request.stored.is_some() {
+        if options.skips_cache
+            || request.has_side_effects()
+            || request.stored.is_some()
+            || request.links.is_some()
+            || request.is_compaction
+        {
             return None;
         }
         // An answer must not come from a provider that the request ruled out, nor from under other beta flags.
         let providers = options.providers.iter().flatten().map(String::as_bytes);
-        let flags = ["openai-beta", "anthropic-version", "anthropic-beta"]
+        let mut flags: Vec<_> = options
+            .forwarded
+            .headers
+            .iter()
+            .filter(|(name, _)| crate::wire::headers::affects_answer(name.as_str()))
+            .collect();
+        flags.sort_by_key(|(name, _)| name.as_str());
+        let flags = flags
             .into_iter()
-            .flat_map(|name| options.headers.get_all(name))
-            .map(|value| value.as_bytes());
+            .flat_map(|(name, value)| [name.as_ref(), value.as_bytes()])
+            .chain(options.forwarded.query.as_deref().map(str::as_bytes));
         let parts = [&*options.credential, request.api.path().as_bytes(), request.object.bytes()]
             .into_iter()
             .chain(providers)

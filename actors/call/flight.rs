@@ -82,12 +82,16 @@ impl Flight {
         if let Some(Poll::Ready(result)) = self.exchange.as_mut().map(|exchange| exchange.poll_unpin(cx)) {
             self.exchange = None;
             match &result {
-                Ok(Answered::Whole(reply, rest)) => {
+                Ok(Answered::Whole(reply, meta)) => {
+                    self.permit.request_id.clone_from(&meta.request_id);
                     let output_tokens =
                         if self.permit.api() == Api::Embeddings { 0 } else { reply.body.len() as u64 / 4 };
-                    self.permit.meter = Meter { billing: reply.billing, rest: *rest, output_tokens };
+                    self.permit.meter = Meter { billing: reply.billing, rest: meta.cooldown, output_tokens };
                 }
-                Ok(Answered::Stream(flow)) => self.permit.meter.rest = flow.rest,
+                Ok(Answered::Stream(flow)) => {
+                    self.permit.meter.rest = flow.meta.cooldown;
+                    self.permit.request_id.clone_from(&flow.meta.request_id);
+                }
                 Err(_) => {}
             }
             return Poll::Ready(News::Landed(result));

@@ -159,6 +159,9 @@ impl Call {
             Found::Live(mut flight, Answered::Whole(Accepted { body, stored_id, .. }, _)) => {
                 let attempt = flight.finish(None, now());
                 self.pin(stored_id, &attempt);
+                if self.home.shared.conversations.wants(&self.request) {
+                    Box::pin(self.keep_copy(body.clone(), flight.permit.provider.endpoint().issuer)).await;
+                }
                 if let Some(lead) = self.lead.take() {
                     lead.keep(&body, attempt.clone(), now());
                 }
@@ -210,8 +213,8 @@ impl Call {
     }
 
     async fn go_to_holder_and_search(&mut self) -> Result<Found, Error> {
-        if let Some(stored) = self.request.stored.clone() {
-            Box::pin(self.keep_to_holder(&stored)).await?;
+        if self.request.stored.is_some() || self.request.links.is_some() {
+            Box::pin(self.resolve_stored_state()).await?;
         }
         self.search().await
     }

@@ -49,6 +49,7 @@ enum Remedy {
 struct Outlet {
     sender: mpsc::Sender<Piece>,
     remedy: Remedy,
+    keeps_copy: bool,
     /// The request as the caller made it.
     original: Rc<Request>,
     /// All that the caller has been sent, while the cache or a continuation may need it.
@@ -95,12 +96,13 @@ impl Call {
     }
 
     fn outlet(&mut self, sender: mpsc::Sender<Piece>) -> Outlet {
+        let keeps_copy = self.home.shared.conversations.wants(&self.request);
         let remedy = match self.config().stream.on_cut {
-            _ if self.options.restarts_on_cut && !self.request.can_act => Remedy::Restart,
+            _ if self.options.restarts_on_cut && !self.request.has_side_effects() => Remedy::Restart,
             OnCut::Continue if Continuation::is_possible(&self.request) => Remedy::Continue,
             _ => Remedy::None,
         };
-        if remedy == Remedy::None {
+        if remedy == Remedy::None && !keeps_copy {
             self.request = Rc::new(self.request.without_body());
             self.held.release();
         }
@@ -109,6 +111,7 @@ impl Call {
         Outlet {
             sender,
             remedy,
+            keeps_copy,
             original: self.request.clone(),
             transcript,
             continuation: None,
@@ -153,6 +156,13 @@ impl Call {
                 flight.permit.flows(now());
             }
             flight.read_meter(flow);
+            // The copy comes first, since the caller may follow up as soon as it has the last event.
+            if outlet.keeps_copy
+                && flow.is_over()
+                && let Some(response) = flow.ready.back().and_then(|run| crate::wire::final_response(run))
+            {
+                Box::pin(self.keep_copy(response, flight.permit.provider.endpoint().issuer)).await;
+            }
             while let Some(run) = flow.ready.pop_front() {
                 if let Err(halt) = self.pass_on(run, outlet, idle).await {
                     return halt;
@@ -177,10 +187,7 @@ impl Call {
                 advanced = flow.advance() => advanced.err(),
                 () = poll_fn(|cx| flight.poll_stall(cx, now)), if !is_complete => return Halt::Stalled,
                 () = &mut silence => match is_complete {
-                    true => {
-                        flow.end();
-                        None
-                    }
+                    true => flow.end().err(),
                     false if without_content < now + idle => {
                         Some(Failure::timeout(format!("only keep-alives came for {}", spoken(without_content - moved_at))))
                     }

@@ -17,7 +17,7 @@ use super::{
     flight::{Asking, Flight, News, WATCH_AFTER, Watch},
 };
 use crate::{
-    actors::{now, permit::Permit, router::Failover},
+    actors::{now, permit::Permit, provider::Progress, router::Failover},
     config::HedgeAfter,
     policy::{Ask, Need, Place, Refusal, Step},
     store::lock,
@@ -39,8 +39,6 @@ struct Search {
     hedge_at: Option<Instant>,
     /// The seat that last failed, and how.
     last_failure: Option<(usize, Failure)>,
-    /// The last failure that was the request's own.
-    rejection: Option<Failure>,
 }
 
 enum Happening {
@@ -114,7 +112,7 @@ impl Call {
                 search.askings.extend(queues.into_iter().map(|seat| self.ask(seat, Some(until))));
                 search.wait_ends = Some(wake);
             }
-            _ if self.flights.is_empty() => return Some(Err(self.give_up(search.rejection.take()))),
+            _ if self.flights.is_empty() => return Some(Err(self.give_up())),
             // A race that cannot start leaves the original running.
             _ => {
                 let again = now() + if is_hedge { Duration::ZERO } else { RACE_AGAIN_AFTER };
@@ -136,7 +134,8 @@ impl Call {
             output_cap: self.request.output_cap,
             counts: !seat.has_failed,
             waits_until,
-            waits_out_outage: matches!(seat.refusal(), Some(Refusal::Down(..))),
+            waits_out_outage: matches!(seat.refusal(), Some(Refusal::Down(..) | Refusal::Unproven)),
+            needs_success_after: self.plan.needs_success_after(index, self.config(), now()),
         };
         let purpose = match (is_race, self.attempts.is_empty()) {
             (true, _) => Purpose::Race,
@@ -208,20 +207,17 @@ impl Call {
         } else {
             ("request", endpoint.timeouts.request)
         };
-        let watch = if request.can_act { Watch::Off } else { Watch::From(now + WATCH_AFTER) };
+        let watch = if request.has_side_effects() { Watch::Off } else { Watch::From(now + WATCH_AFTER) };
         let (client, model) = (self.home.clients[target.slot].clone(), permit.model().clone());
-        let exchange = Exchange {
-            client,
-            request,
-            model,
-            headers: self.options.headers_for(self.request.api, endpoint),
-            held: shared.buffers.share(),
-        };
-        let mut outgoing = exchange.outgoing();
-        permit.left_out = outgoing.as_mut().map_or_default(|outgoing| std::mem::take(&mut outgoing.left_out));
+        let index = self.plan.seats()[seat].index;
+        let role = self.route.role(index, request.api);
+        let repairs = self.plan.seats()[seat].repairs.clone();
+        let exchange = Exchange { client, request, model, role, repairs, held: shared.buffers.share() };
+        let (left_out, attempt) = exchange.start(&self.options.forwarded, now);
+        permit.left_out = left_out;
         permit.send(now);
         let span = self.story.attempt(self.request.api, endpoint, permit.model(), now);
-        self.flights.push(Flight::new(seat, permit, watch, span, now).awaiting(exchange.run(outgoing), limit, now));
+        self.flights.push(Flight::new(seat, permit, watch, span, now).awaiting(attempt, limit, now));
         if self.flights.len() > 1 {
             self.flights.iter_mut().for_each(|flight| flight.was_raced = true);
         }
@@ -251,11 +247,10 @@ impl Call {
     }
 
     fn hedge_delay(&self, now: Instant) -> Option<Duration> {
-        let hedge = self
-            .config()
-            .hedge
-            .as_ref()
-            .filter(|hedge| hedge.budget > 0.0 && !self.request.can_act && self.plan.seats().len() > 1)?;
+        let hedge =
+            self.config().hedge.as_ref().filter(|hedge| {
+                hedge.budget > 0.0 && !self.request.has_side_effects() && self.plan.seats().len() > 1
+            })?;
         lock(&self.running.shared.hedges).note_request(now);
         match hedge.after {
             HedgeAfter::Fixed(delay) => Some(delay),
@@ -287,6 +282,10 @@ impl Call {
                 slot.was_won = true;
             }
         }
+        for refuser in (0..self.plan.seats().len()).filter(|seat| self.plan.seats()[*seat].has_refused) {
+            let target = self.target(refuser);
+            target.provider.tell(Progress::Overruled(target.model.as_ref().unwrap_or(&self.request.model).clone()));
+        }
         self.cancel_flights("another provider answered first");
         winner.watch = Watch::Off;
         Found::Live(winner, answered)
@@ -307,15 +306,9 @@ impl Call {
             self.home.close_idle_except(self.target(flight.seat).slot);
         }
         self.book_failure(&mut flight, &failure);
-        if self.request.can_act && matches!(failure.delivery, Delivery::Sent | Delivery::TimedOut) {
+        if self.request.has_side_effects() && matches!(failure.delivery, Delivery::Sent | Delivery::TimedOut) {
             let headline = "the request can act and failed after it was sent, so it was not sent again";
             return Err(self.error(ErrorKind::OutcomeUnknown, headline));
-        }
-        if failure.verdict == Verdict::CallersFault && self.flights.is_empty() {
-            return Err(self.rejected(failure));
-        }
-        if failure.verdict != Verdict::Fault && failure.body.is_some() && failure.status.is_some() {
-            search.rejection = Some(failure.clone());
         }
         search.last_failure = Some((flight.seat, failure));
         Ok(true)
@@ -343,21 +336,25 @@ impl Call {
     }
 
     fn rejected(&mut self, failure: Failure) -> Error {
+        let notes = self.notes();
         self.error(ErrorKind::Rejected, "the request was rejected")
-            .with_rejection(failure.status.unwrap_or(400), failure.body)
-    }
-
-    pub(super) fn past_deadline(&mut self) -> Error {
-        self.cancel_flights("the deadline passed");
-        let (notes, route) = (self.notes(), one_line(&self.request.model));
-        self.error(ErrorKind::Deadline, format!("the deadline passed before any provider of `{route}` answered"))
+            .with_rejection(failure.status.unwrap_or(400), failure.body.clone())
             .with_notes(notes)
     }
 
-    fn give_up(&mut self, rejection: Option<Failure>) -> Error {
+    pub(super) fn past_deadline(&mut self) -> Error {
+        let may_have_run = self.request.has_side_effects() && !self.flights.is_empty();
+        self.cancel_flights("the deadline passed");
+        let (notes, route) = (self.notes(), one_line(&self.request.model));
+        let headline = format!("the deadline passed before any provider of `{route}` answered");
+        let error = self.error(ErrorKind::Deadline, headline).with_notes(notes);
+        if may_have_run { error.with_side_effects() } else { error }
+    }
+
+    fn give_up(&mut self) -> Error {
         let ((kind, retry_after), notes, route) =
             (self.plan.conclusion(now()), self.notes(), one_line(&self.request.model));
-        let headline = match (kind, rejection) {
+        let headline = match (kind, self.plan.rejection.take()) {
             (ErrorKind::Rejected, Some(failure)) => return self.rejected(failure),
             (ErrorKind::Rejected, None) => format!("no provider of `{route}` can serve this request"),
             (ErrorKind::Throttled, _) => format!("every provider of `{route}` is at a limit"),
@@ -372,6 +369,27 @@ impl Call {
         let note = |(index, seat): (usize, &crate::policy::Seat)| {
             Some(format!("{} {}", self.target(index).provider.endpoint().name, seat.refusal()?.explain(now())))
         };
-        self.plan.seats().iter().enumerate().filter_map(note).collect()
+        let mut notes: Vec<_> = self.plan.seats().iter().enumerate().filter_map(note).collect();
+        for (index, target) in self.route.targets.iter().enumerate() {
+            if self.plan.seats().iter().all(|seat| seat.index != index) {
+                notes.push(format!("{} {}", target.provider.endpoint().name, self.why_ruled_out(target)));
+            }
+        }
+        notes
+    }
+
+    fn why_ruled_out(&self, target: &crate::actors::table::Target) -> String {
+        let endpoint = target.provider.endpoint();
+        let is_named = |names: &Vec<String>| names.iter().any(|name| name.trim().eq_ignore_ascii_case(&endpoint.name));
+        match &self.plan.held_state {
+            _ if !self.options.providers.as_ref().is_none_or(is_named) => {
+                "is not among the providers that the request allows".into()
+            }
+            _ if endpoint.api_for(self.request.api).is_none() => {
+                format!("has no endpoint `{}`", self.request.api.path())
+            }
+            Some(id) => format!("does not hold `{}`, and this gateway has no copy of it", one_line(id)),
+            None => "has another embedding model".into(),
+        }
     }
 }

@@ -116,6 +116,8 @@ pub(in crate::actors) struct Outcome {
 /// News of a request between its `Admit` and its `Outcome`.
 pub(in crate::actors) enum Progress {
     LeftQueue(Arc<str>, Place),
+    /// Another provider has accepted a request that this model refused.
+    Overruled(Arc<str>),
     Began(Ticket, FirstContent),
     Waiting(Ticket, oneshot::Sender<RaceSlot>),
     RaceEnded {

@@ -225,6 +225,7 @@ impl Handler<Progress> for Provider {
     fn handle(&mut self, progress: Progress, context: &mut Context<Self>) {
         self.step(context, |provider, now| match progress {
             Progress::LeftQueue(model, place) => provider.account.leave(&model, place, now),
+            Progress::Overruled(model) => provider.account.overruled(&model, now),
             Progress::Began(ticket, first) => {
                 provider.account.stream_began(&ticket, &first, now);
                 provider.handle.note_latency(first.at - ticket.issued);

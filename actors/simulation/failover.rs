@@ -45,16 +45,20 @@ fn tries_asks_the_same_provider_again_before_going_on() {
 #[test]
 fn repeats_stop_at_max_attempts_but_every_provider_gets_a_first_try() {
     for (most, expected) in [(1, "a:fault b:fault c:fault"), (5, "a:fault b:fault c:fault a:fault b:fault")] {
-        World::run(&["", "", ""], &format!("[retry]\nmax_attempts = {most}"), async |world, fakes| {
-            fakes.iter().for_each(|fake| fake.set(down()));
-            let (error, _) = world.error(hello()).await;
-            assert_eq!((error.kind(), story(error.attempts())), (ErrorKind::Unavailable, expected.into()));
-            let told = "no provider of `chat` could answer\n  1. a (m) failed after 0 ms: HTTP 503: down\n";
-            assert!(
-                error.to_string().starts_with(told) && error.to_string().ends_with("Try again in 1.0 s."),
-                "{error}"
-            );
-        });
+        World::run(
+            &["", "", ""],
+            &format!("[retry]\nmax_attempts = {most}\n[queue]\noutage_wait = '0s'"),
+            async |world, fakes| {
+                fakes.iter().for_each(|fake| fake.set(down()));
+                let (error, _) = world.error(hello()).await;
+                assert_eq!((error.kind(), story(error.attempts())), (ErrorKind::Unavailable, expected.into()));
+                let told = "no provider of `chat` could answer\n  1. a (m) failed after 0 ms: HTTP 503: down\n";
+                assert!(
+                    error.to_string().starts_with(told) && error.to_string().ends_with("Try again in 1.0 s."),
+                    "{error}"
+                );
+            },
+        );
     }
 }
 

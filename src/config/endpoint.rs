@@ -8,18 +8,19 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use secrecy::ExposeSecret;
 
 use super::{
-    BaseUrl, Config, ConfigError, Key, Limits, OnLimit, Preset, ProviderConfig, Proxy, Timeouts,
+    BaseUrl, Config, ConfigError, Key, Limits, OnLimit, Preset, ProviderConfig, Proxy, ResponsesSupport, Timeouts,
     error::{KEYS_STAY_OUT, names_a_secret, suggestion},
     key,
     presets::{self, PRESETS},
     settings::{amount, check_limits, check_timeouts, positive, require},
 };
-use crate::types::{Api, Protocol, Usd};
+use crate::types::{Api, Issuer, Protocol, Usd};
 
 /// One provider, ready to be called.
 #[derive(Debug)]
 pub(crate) struct Endpoint {
     pub name: Arc<str>,
+    pub issuer: Issuer,
     pub url: BaseUrl,
     pub preset: &'static Preset,
     pub protocol: Protocol,
@@ -71,6 +72,7 @@ impl Endpoint {
 
         Ok(Self {
             name: name.into(),
+            issuer: Issuer::named(name),
             preset,
             protocol: provider.protocol.unwrap_or(preset.protocol),
             proxy: if provider.proxy.unwrap_or(!preset.is_local) { Proxy::for_url(&url, config)? } else { None },
@@ -94,14 +96,37 @@ impl Endpoint {
         })
     }
 
-    /// The API in which it can take a request written for `api`, if any.
-    pub fn api_for(&self, api: Api) -> Option<Api> {
+    /// The endpoints at which it may take a request written for `api`, best first.
+    pub fn apis_for(&self, api: Api) -> &'static [Api] {
         match (self.protocol, api) {
-            (Protocol::Anthropic, Api::Chat | Api::Messages) => Some(Api::Messages),
-            (Protocol::OpenAi, Api::Chat | Api::Messages) => Some(Api::Chat),
-            (Protocol::OpenAi, Api::Embeddings) => self.preset.has_embeddings.then_some(api),
-            (Protocol::OpenAi, Api::Responses) => self.preset.has_responses.then_some(api),
-            (Protocol::Anthropic, Api::Embeddings | Api::Responses) => None,
+            (Protocol::Anthropic, Api::Embeddings) => &[],
+            (_, Api::Embeddings) if self.preset.has_embeddings => &[Api::Embeddings],
+            (_, Api::Embeddings) => &[],
+            (Protocol::Anthropic, _) => &[Api::Messages],
+            (Protocol::Responses, _) => &[Api::Responses],
+            (Protocol::OpenAi, _) if self.preset.responses == ResponsesSupport::None => &[Api::Chat],
+            (Protocol::OpenAi, Api::Responses) => &[Api::Responses, Api::Chat],
+            // OpenAI's models take tools together with reasoning only there.
+            (Protocol::OpenAi, Api::Messages) if self.preset.has_gpt_rules => &[Api::Responses, Api::Chat],
+            (Protocol::OpenAi, _) => &[Api::Chat, Api::Responses],
+        }
+    }
+
+    /// The best of them.
+    pub fn api_for(&self, api: Api) -> Option<Api> {
+        self.apis_for(api).first().copied()
+    }
+
+    /// Whether it takes a request written for `api` as it is.
+    pub fn speaks(&self, api: Api) -> bool {
+        self.api_for(api) == Some(api)
+    }
+
+    pub fn responses(&self) -> ResponsesSupport {
+        match self.protocol {
+            Protocol::OpenAi => self.preset.responses,
+            Protocol::Anthropic => ResponsesSupport::None,
+            Protocol::Responses => ResponsesSupport::Full,
         }
     }
 

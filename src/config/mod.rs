@@ -25,13 +25,13 @@ use error::Source;
 pub(crate) use key::Key;
 #[cfg(feature = "cli")]
 pub(crate) use presets::PRESETS;
-pub(crate) use presets::{Feature, Preset, Reasoning, ToolIds};
+pub(crate) use presets::{Feature, Preset, Reasoning, ResponsesSupport, ToolIds, TurnOrder};
 pub use provider::{Limits, OnLimit, ProviderConfig, ProviderTimeouts};
 pub(crate) use proxy::Proxy;
 use secrecy::SecretString;
 pub use sections::{
-    Balance, Breaker, Budget, Cache, HealthChecks, Hedge, HedgeAfter, OnCut, Price, Queue, Retry, Routing, Server,
-    Stream, Timeouts,
+    Balance, Breaker, Budget, Cache, Conversations, HealthChecks, Hedge, HedgeAfter, OnCut, Price, Queue, Retry,
+    Routing, Server, Stream, Timeouts,
 };
 use serde::Deserialize;
 pub(crate) use settings::Settings;
@@ -80,6 +80,8 @@ pub struct Config {
     pub hedge: Option<Hedge>,
     /// Keeping whole answers. Off unless set.
     pub cache: Option<Cache>,
+    /// Copies of stored Responses conversations, so that any provider can carry them on.
+    pub conversations: Conversations,
     /// Limits on spend, and where it is recorded.
     pub budget: Budget,
     /// Limits shared with other routers, and the durable queue. Off unless set, and needs the feature `redis`.

@@ -22,7 +22,8 @@ pub(crate) struct Preset {
     pub is_local: bool,
     pub detect_stalls: bool,
     pub has_embeddings: bool,
-    pub has_responses: bool,
+    pub responses: ResponsesSupport,
+    pub turn_order: TurnOrder,
     // The rest is its dialect of Chat Completions.
     /// The one name for the output cap that it heeds, if it does not heed both.
     pub cap: Option<&'static str>,
@@ -42,6 +43,16 @@ pub(crate) struct Preset {
 }
 
 impl Preset {
+    /// Whether one of OpenAI's models reasons, going by its name; `None` for any other model.
+    pub fn model_reasons(&self, model: &str) -> Option<bool> {
+        let number_after = |prefix: &str| {
+            let digits = model.strip_prefix(prefix)?.split(|c: char| !c.is_ascii_digit()).next()?;
+            digits.parse::<u32>().ok().filter(|_| self.has_gpt_rules)
+        };
+        // Azure writes GPT-3.5 as `gpt-35`.
+        number_after("o").map(|_| true).or(number_after("gpt-").map(|version| (5..30).contains(&version)))
+    }
+
     /// The vendor's name in OpenTelemetry's conventions.
     pub fn otel_name(&self) -> Option<&'static str> {
         match self.name {
@@ -69,11 +80,32 @@ pub(crate) enum Feature {
     ImageLinks,
 }
 
-/// The tool-call ids that a vendor accepts.
+/// How much of OpenAI's Responses a vendor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ResponsesSupport {
+    None,
+    /// Text and functions. It may ignore other tools and `previous_response_id` without an error.
+    Basic,
+    Full,
+}
+
+/// The orders of turns that a vendor accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TurnOrder {
+    Free,
+    /// A system turn only at the start, as many chat templates demand.
+    SystemFirst,
+    /// That, and the assistant's turn after every user's or tool's.
+    Alternating,
+}
+
+/// The tool-call ids that a vendor accepts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum ToolIds {
+    #[default]
     Any,
     UpTo40,
+    UpTo64,
     NineAlphanumerics,
     WordCharacters,
 }
@@ -100,7 +132,8 @@ pub(crate) const UNKNOWN: Preset = Preset {
     is_local: false,
     detect_stalls: true,
     has_embeddings: true,
-    has_responses: true,
+    responses: ResponsesSupport::Full,
+    turn_order: TurnOrder::Free,
     cap: None,
     takes_developer_role: true,
     takes_stream_options: true,
@@ -131,11 +164,12 @@ const COMPATIBLE: Preset = Preset {
     probe: r#""max_tokens":1"#,
     cap: Some("max_tokens"),
     takes_developer_role: false,
-    has_responses: false,
+    responses: ResponsesSupport::None,
     ..UNKNOWN
 };
 
-const LOCAL: Preset = Preset { is_local: true, has_responses: true, ..COMPATIBLE };
+const LOCAL: Preset =
+    Preset { is_local: true, responses: ResponsesSupport::Basic, turn_order: TurnOrder::SystemFirst, ..COMPATIBLE };
 
 #[rustfmt::skip]
 pub(crate) const PRESETS: &[Preset] = &[
@@ -159,7 +193,7 @@ pub(crate) const PRESETS: &[Preset] = &[
         hosts: &[("generativelanguage.googleapis.com", "")], key_env: Some("GEMINI_API_KEY"),
         leaves_out: &["store", "metadata", "seed", "frequency_penalty", "prompt_cache_key", "safety_identifier",
             "verbosity", "prediction"],
-        lacks: &[Feature::Logprobs, Feature::LogitBias], signs_tool_calls: true,
+        lacks: &[Feature::Logprobs, Feature::LogitBias], signs_tool_calls: true, turn_order: TurnOrder::SystemFirst,
         ..COMPATIBLE
     },
     Preset {
@@ -170,13 +204,14 @@ pub(crate) const PRESETS: &[Preset] = &[
     },
     Preset {
         name: "openrouter", url: "https://openrouter.ai/api/v1", hosts: &[("openrouter.ai", "")],
-        key_env: Some("OPENROUTER_API_KEY"), ping: Some("/key"), probe: UNKNOWN.probe, has_responses: true,
+        key_env: Some("OPENROUTER_API_KEY"), ping: Some("/key"), probe: UNKNOWN.probe,
+        responses: ResponsesSupport::Basic,
         ..COMPATIBLE
     },
     Preset {
         name: "groq", url: "https://api.groq.com/openai/v1", hosts: &[("api.groq.com", "")],
-        key_env: Some("GROQ_API_KEY"), has_embeddings: false, has_responses: true, lacks: &[Feature::Choices],
-        reasoning: Reasoning::Rejected,
+        key_env: Some("GROQ_API_KEY"), has_embeddings: false, responses: ResponsesSupport::Basic,
+        lacks: &[Feature::Choices], reasoning: Reasoning::Rejected,
         ..COMPATIBLE
     },
     Preset {
@@ -184,18 +219,18 @@ pub(crate) const PRESETS: &[Preset] = &[
         key_env: Some("MISTRAL_API_KEY"), takes_stream_options: false,
         leaves_out: &["user", "store", "safety_identifier", "verbosity"], renames: &[("seed", "random_seed")],
         lacks: &[Feature::Logprobs, Feature::LogitBias], tool_ids: ToolIds::NineAlphanumerics,
-        reasoning: Reasoning::Rejected,
+        reasoning: Reasoning::Rejected, turn_order: TurnOrder::Alternating,
         ..COMPATIBLE
     },
     Preset {
         name: "xai", url: "https://api.x.ai/v1", hosts: &[("api.x.ai", "")], key_env: Some("XAI_API_KEY"),
-        has_responses: true,
+        responses: ResponsesSupport::Basic,
         ..COMPATIBLE
     },
     Preset {
         name: "bedrock", hosts: &[("bedrock-runtime.", ".amazonaws.com"), ("bedrock-mantle.", ".api.aws")],
         key_env: Some("AWS_BEARER_TOKEN_BEDROCK"), ping: None, probe: UNKNOWN.probe, cap: OPENAI.cap,
-        has_embeddings: false, has_responses: true,
+        has_embeddings: false, responses: ResponsesSupport::Basic,
         ..COMPATIBLE
     },
     Preset { name: "vllm", url: "http://localhost:8000/v1", ..LOCAL },

@@ -103,6 +103,10 @@ section! {
         max_delay: Duration = Duration::from_secs(60),
         /// Repeats allowed for each recent request, on top of ten a second.
         budget: f64 = 0.2,
+        /// Whether a request that one provider refuses with 400 or 422 is tried at one other.
+        second_opinion: bool = true,
+        /// Types of hosted tool that have no side effects, beside the known ones. Requests with them may be repeated.
+        read_only_tools: Vec<String> = Vec::new(),
     }
 }
 
@@ -247,6 +251,24 @@ section! {
         #[serde(deserialize_with = "size")]
         #[cfg_attr(feature = "cli", schemars(with = "String"))]
         max_size: usize = 256 << 20,
+    }
+}
+
+section! {
+    /// `[conversations]`: copies of what passes through Responses with `store` on.
+    Conversations {
+        /// Whether copies are kept.
+        keep: bool = true,
+        /// How long a conversation is kept after it was last used.
+        #[serde(deserialize_with = "duration")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
+        keep_for: Duration = Duration::from_hours(24),
+        /// The most bytes kept. The conversations that were used longest ago go first.
+        #[serde(deserialize_with = "size")]
+        #[cfg_attr(feature = "cli", schemars(with = "String"))]
+        max_size: usize = 128 << 20,
+        /// Whether they are kept in `[redis]` in place of memory, so that every replica has them.
+        share: bool = false,
     }
 }
 

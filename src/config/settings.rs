@@ -42,6 +42,7 @@ impl Settings {
                 Server { drain: old_config.server.drain, ..new_config.server.clone() } != old_config.server,
             ),
             ("cache", "`[cache]`", new_config.cache != old_config.cache),
+            ("conversations", "`[conversations]`", new_config.conversations != old_config.conversations),
             ("redis", "`[redis]`", new_config.redis != old_config.redis),
             ("queue.max_buffered", "`max_buffered`", new_config.queue.max_buffered != old_config.queue.max_buffered),
             ("budget", "whether and where a ledger is kept", new_config.ledger_path() != old_config.ledger_path()),
@@ -149,6 +150,9 @@ fn check_sections(config: &Config) -> Result<(), ConfigError> {
     span_or_zero("queue.outage_wait", queue.outage_wait)?;
     amount("budget.daily_usd", budget.daily_usd)?;
     amount("budget.per_request_usd", budget.per_request_usd)?;
+    span("conversations.keep_for", config.conversations.keep_for)?;
+    positive("conversations.max_size", config.conversations.max_size as u64)?;
+    require(!config.conversations.share || config.redis.is_some(), "conversations.share", "off without `[redis]`")?;
     config.redis.iter().try_for_each(|redis| redis.check(config))?;
     if let Some(hedge) = &config.hedge {
         amount("hedge.budget", hedge.budget)?;

@@ -21,6 +21,17 @@ pub(crate) struct BaseUrl {
 }
 
 impl BaseUrl {
+    /// A caller's query with its `?`, without any key and without the parameters that this URL sets itself.
+    pub fn callers_query(&self, query: &str) -> String {
+        fn name_of(pair: &str) -> &str {
+            pair.split_once('=').map_or(pair, |(name, _)| name)
+        }
+        let is_own = |name: &str| self.query.iter().flat_map(|own| own.split('&')).any(|own| name_of(own) == name);
+        let kept: Vec<_> =
+            query.split('&').filter(|pair| !names_a_secret(name_of(pair)) && !is_own(name_of(pair))).collect();
+        if kept.is_empty() { String::new() } else { format!("?{}", kept.join("&")) }
+    }
+
     pub(super) fn parse(text: &str) -> Result<Self, ConfigError> {
         let mistake = |cause: &str| ConfigError::new("base_url", format!("`base_url` {cause}"));
         let malformed = || mistake("is not an http or https URL").fix(r#"write it like "https://api.openai.com/v1""#);

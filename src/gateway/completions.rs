@@ -9,7 +9,7 @@ use std::{
 
 use actix::Addr;
 use actix_web::{
-    HttpResponse, HttpResponseBuilder,
+    HttpRequest, HttpResponse, HttpResponseBuilder,
     http::header::{self, HeaderMap, HeaderName, HeaderValue},
 };
 use bytes::Bytes;
@@ -18,11 +18,13 @@ use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::{
     door::identity,
-    respond::{ATTEMPTS, JSON, PROVIDER, Problem},
+    respond::{ATTEMPTS, JSON, PROVIDER, Problem, label_request_id},
 };
 use crate::{
-    Attempt, Cached, Complete, Error, Priority, Router, SseStream, actors::FORWARDED, config::parse_duration,
-    types::Api, wire::sse::KEEP_ALIVE,
+    Attempt, Cached, Complete, Error, Priority, Router,
+    config::parse_duration,
+    types::Api,
+    wire::{self, protocol, sse},
 };
 
 /// Proxies in front close a connection that is silent for much longer.
@@ -32,14 +34,26 @@ const COST: HeaderName = HeaderName::from_static("x-understudy-cost-usd");
 pub(super) async fn answer(
     router: &Addr<Router>,
     api: Api,
-    headers: &HeaderMap,
+    request: &HttpRequest,
     body: Bytes,
 ) -> Result<HttpResponse, Problem> {
     let (message, is_stream) = Complete::read(api, body)?;
-    let message = with_options(message, headers)?;
+    let message = with_options(message, request.headers())?.query(request.query_string());
     if is_stream && api != Api::Embeddings {
-        return Box::pin(stream(router, api, message)).await;
+        return Box::pin(stream(router, api, keep_alive(api, request.headers()), message)).await;
     }
+    plain(router, message).await
+}
+
+pub(super) async fn compact(
+    router: &Addr<Router>,
+    request: &HttpRequest,
+    body: Bytes,
+) -> Result<HttpResponse, Problem> {
+    plain(router, with_options(Complete::from_responses_json(body).compact(), request.headers())?).await
+}
+
+async fn plain(router: &Addr<Router>, message: Complete) -> Result<HttpResponse, Problem> {
     let reply = router.send(message).await??;
     let mut response = labelled(reply.provider(), reply.attempts(), reply.cached());
     if let Some(cost) = reply.cost().usd() {
@@ -50,12 +64,14 @@ pub(super) async fn answer(
 
 pub(super) async fn count_tokens(
     router: &Addr<Router>,
+    message: Complete,
     headers: &HeaderMap,
-    body: Bytes,
 ) -> Result<HttpResponse, Problem> {
-    let count = router.send(with_options(Complete::from_messages_json(body), headers)?.count_tokens()).await??;
+    let count = router.send(with_options(message, headers)?.count_tokens()).await??;
     let estimated = ("x-understudy-estimated", count.is_estimate.to_string());
-    Ok(HttpResponse::Ok().insert_header(estimated).json(serde_json::json!({"input_tokens": count.input_tokens})))
+    Ok(HttpResponse::Ok()
+        .insert_header(estimated)
+        .json(serde_json::json!({"object": "response.input_tokens", "input_tokens": count.input_tokens})))
 }
 
 pub(super) fn with_options(mut message: Complete, headers: &HeaderMap) -> Result<Complete, Error> {
@@ -83,7 +99,7 @@ pub(super) fn with_options(mut message: Complete, headers: &HeaderMap) -> Result
             "authorization" | "x-api-key" | "api-key" => message.credential(identity(headers)),
             #[cfg(feature = "cli")]
             "traceparent" => message.header("traceparent", value).within(callers_trace(text()?)),
-            name if FORWARDED.contains(&name) => message.header(name, value),
+            name if wire::headers::is_forwarded(name) => message.header(name, value),
             _ => message,
         };
     }
@@ -110,38 +126,60 @@ fn labelled(provider: &str, attempts: &[Attempt], cached: Option<Cached>) -> Htt
         let names = attempt.left_out.join(", ").chars().filter(char::is_ascii).take(1024).collect::<String>();
         response.insert_header(("x-understudy-left-out", names));
     }
+    label_request_id(&mut response, attempts);
     if let Some(cached) = cached {
         response.insert_header(("x-understudy-cache", if cached == Cached::Fresh { "fresh" } else { "stale" }));
     }
     response
 }
 
-async fn stream(router: &Addr<Router>, api: Api, message: Complete) -> Result<HttpResponse, Problem> {
+/// What keeps this caller waiting. Codex counts only events. OpenAI's SDKs count bytes, and refuse a stream whose
+/// first event is not `response.created`.
+fn keep_alive(api: Api, headers: &HeaderMap) -> Bytes {
+    let is_openai_sdk = api == Api::Responses && headers.contains_key("x-stainless-lang");
+    if is_openai_sdk { sse::COMMENT } else { protocol::keep_alive(api) }
+}
+
+async fn stream(
+    router: &Addr<Router>,
+    api: Api,
+    keep_alive: Bytes,
+    message: Complete,
+) -> Result<HttpResponse, Problem> {
     let mut asked = Box::pin(router.send(message.stream()).map(|delivered| delivered?));
     let Ok(begun) = timeout(KEEP_ALIVE_AFTER, &mut asked).await else {
         // The status can no longer wait for the outcome, so an error will have to be an event.
         let rest = asked.map(move |begun| match begun {
             Ok(stream) => stream.into_sse().left_stream(),
-            Err(error) => stream::once(now_ready(SseStream::error_event(api, &error))).right_stream(),
+            Err(error) => stream::once(now_ready(protocol::error_events(api, &error))).right_stream(),
         });
-        return Ok(events(HttpResponse::Ok(), stream::once(now_ready(KEEP_ALIVE)).chain(rest.flatten_stream())));
+        return Ok(events(
+            HttpResponse::Ok(),
+            keep_alive.clone(),
+            stream::once(now_ready(keep_alive)).chain(rest.flatten_stream()),
+        ));
     };
     let stream = begun?;
-    Ok(events(labelled(stream.provider(), stream.attempts(), stream.cached()), stream.into_sse()))
+    Ok(events(labelled(stream.provider(), stream.attempts(), stream.cached()), keep_alive, stream.into_sse()))
 }
 
-fn events(mut response: HttpResponseBuilder, events: impl Stream<Item = Bytes> + Unpin + 'static) -> HttpResponse {
+fn events(
+    mut response: HttpResponseBuilder,
+    keep_alive: Bytes,
+    events: impl Stream<Item = Bytes> + Unpin + 'static,
+) -> HttpResponse {
     response
         .insert_header((header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream")))
         .insert_header((header::CACHE_CONTROL, HeaderValue::from_static("no-cache")))
         // nginx would otherwise hold events back.
         .insert_header((HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no")))
-        .streaming(KeptAlive { events, silence: Box::pin(sleep(KEEP_ALIVE_AFTER)) })
+        .streaming(KeptAlive { events, keep_alive, silence: Box::pin(sleep(KEEP_ALIVE_AFTER)) })
 }
 
-/// Whole events, with a comment between them after each long silence.
+/// Whole events, with a keep-alive between them after each long silence.
 struct KeptAlive<S> {
     events: S,
+    keep_alive: Bytes,
     silence: Pin<Box<Sleep>>,
 }
 
@@ -153,7 +191,7 @@ impl<S: Stream<Item = Bytes> + Unpin> Stream for KeptAlive<S> {
             Poll::Ready(next) => next,
             Poll::Pending => {
                 ready!(self.silence.poll_unpin(cx));
-                Some(KEEP_ALIVE)
+                Some(self.keep_alive.clone())
             }
         };
         self.silence.as_mut().reset(Instant::now() + KEEP_ALIVE_AFTER);

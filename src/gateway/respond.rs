@@ -1,6 +1,6 @@
 //! Errors, as HTTP in the form that the caller's SDK expects.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, time::Duration};
 
 use actix_web::{
     HttpResponse, HttpResponseBuilder,
@@ -11,7 +11,7 @@ use actix_web::{
 };
 
 use crate::{
-    Error, ErrorKind,
+    Attempt, Error, ErrorKind,
     types::Api,
     wire::{self, protocol},
 };
@@ -19,6 +19,10 @@ use crate::{
 pub(super) const JSON: (HeaderName, HeaderValue) = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
 pub(super) const PROVIDER: HeaderName = HeaderName::from_static("x-understudy-provider");
 pub(super) const ATTEMPTS: HeaderName = HeaderName::from_static("x-understudy-attempts");
+
+pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// Anthropic's SDK would sleep for any `Retry-After`, however long. OpenAI's gives up beyond this.
+const MAX_USEFUL_WAIT: Duration = Duration::from_secs(120);
 
 /// Why a request gets no answer.
 pub(super) enum Problem {
@@ -69,12 +73,31 @@ fn with_status(status: u16) -> HttpResponseBuilder {
     response
 }
 
+/// Gives the last provider's id for the request, under the names that both vendors' SDKs read.
+pub(super) fn label_request_id(response: &mut HttpResponseBuilder, attempts: &[Attempt]) {
+    if let Some(id) = attempts.last().and_then(|attempt| HeaderValue::from_str(attempt.request_id.as_ref()?).ok()) {
+        response.insert_header((HeaderName::from_static("request-id"), id.clone())).insert_header((REQUEST_ID, id));
+    }
+}
+
+/// Overrides an SDK's own rule only where that would be wrong. An agent's retries outlast ours, and cost the providers
+/// nothing while their breakers are open.
+fn should_retry(error: &Error) -> Option<bool> {
+    match error.kind() {
+        // Another replica may do better.
+        ErrorKind::ShuttingDown | ErrorKind::Overloaded => Some(true),
+        _ if !error.is_retryable() || error.retry_after() > Some(MAX_USEFUL_WAIT) => Some(false),
+        _ => None,
+    }
+}
+
 fn failed(api: Api, error: &Error) -> HttpResponse {
     let (status, kind) = (error.http_status(), error.kind());
     let mut response = with_status(status);
-    // We have retried all that is worth it, and an SDK's retries would multiply ours. Another replica may do better.
-    let is_ours_alone = matches!(kind, ErrorKind::ShuttingDown | ErrorKind::Overloaded);
-    response.insert_header(("x-should-retry", if is_ours_alone { "true" } else { "false" }));
+    if let Some(should_retry) = should_retry(error) {
+        response.insert_header(("x-should-retry", should_retry.to_string()));
+    }
+    label_request_id(&mut response, error.attempts());
     response.insert_header((ATTEMPTS, error.attempts().len()));
     if let Some(wait) =
         error.retry_after().map(|wait| wait.as_secs_f64().ceil() as u64).or((status >= 503).then_some(1))

@@ -5,7 +5,7 @@ use std::{rc::Rc, sync::Arc};
 use actix::Addr;
 use actix_web::{
     HttpRequest, HttpResponse,
-    http::{ConnectionType, StatusCode, header::HeaderName},
+    http::{ConnectionType, StatusCode, header},
     web::Payload,
 };
 use serde_json::{Value, json};
@@ -13,16 +13,14 @@ use serde_json::{Value, json};
 use super::{
     Stage, admin, body, completions,
     connections::Connections,
-    door::Door,
+    door::{Door, identity},
     page::page,
-    respond::{JSON, Problem},
+    respond::{JSON, Problem, REQUEST_ID},
 };
 use crate::{
-    GetCostReport, GetMetrics, GetStatus, Router, StoredResponse, Understudy,
+    Complete, GetCostReport, GetMetrics, GetStatus, Router, StoredResponse, Understudy,
     types::{Api, one_line},
 };
-
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// What one worker thread serves with.
 pub(super) struct Worker {
@@ -70,13 +68,28 @@ async fn route(worker: &Worker, request: &HttpRequest, payload: Payload) -> Resu
     };
     let (router, below_v1) = (&worker.router, path.strip_prefix("/v1").unwrap_or_default());
     let api = Api::at(below_v1);
-    if api.is_some() || below_v1 == "/messages/count_tokens" {
+    if api.is_some()
+        && request.headers().get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
+    {
+        return Err(Problem::new(426, "upgrade_required", "this gateway has no WebSocket endpoint; use HTTP"));
+    }
+    if api.is_some() || matches!(below_v1, "/messages/count_tokens" | "/responses/input_tokens" | "/responses/compact")
+    {
         allow(&["POST"])?;
         let body = body::read(request, payload, worker.max_body, &shared.buffers).await?;
-        return match api {
-            Some(api) => completions::answer(router, api, request.headers(), body).await,
-            None => Box::pin(completions::count_tokens(router, request.headers(), body)).await,
+        let count = |message| Box::pin(completions::count_tokens(router, message, request.headers()));
+        return match (api, below_v1) {
+            (Some(api), _) => completions::answer(router, api, request, body).await,
+            (None, "/responses/compact") => Box::pin(completions::compact(router, request, body)).await,
+            (None, "/responses/input_tokens") => count(Complete::from_responses_json(body)).await,
+            (None, _) => count(Complete::from_messages_json(body)).await,
         };
+    }
+    if let Some(id) = below_v1.strip_prefix("/models/") {
+        allow(&["GET", "HEAD"])?;
+        let id = id.replace("%2F", "/");
+        worker.system.wiring.table().route(&id)?;
+        return Ok(HttpResponse::Ok().json(model(&id)));
     }
     match path.split('/').skip(1).collect::<Vec<_>>()[..] {
         ["v1", "responses", id] => allow(&["GET", "DELETE"]).map(|()| stored(router, request, id, ""))?.await,
@@ -128,15 +141,18 @@ async fn stored(router: &Addr<Router>, request: &HttpRequest, id: &str, action: 
         }
         query => format!("{action}?{query}"),
     };
-    let body = router.send(StoredResponse::new(id, request.method().clone(), suffix)).await??;
+    let body = router
+        .send(StoredResponse::new(id, request.method().clone(), suffix).credential(identity(request.headers())))
+        .await??;
     Ok(HttpResponse::Ok().insert_header(JSON).body(body))
 }
 
-/// One list that both OpenAI's and Anthropic's clients can read.
+/// A route as a model that both OpenAI's and Anthropic's clients can read.
+fn model(id: &str) -> Value {
+    json!({"id": id, "object": "model", "created": 0, "owned_by": "understudy",
+        "type": "model", "display_name": id, "created_at": "1970-01-01T00:00:00Z"})
+}
+
 fn models(routes: &[Arc<str>]) -> Value {
-    let model = |id| {
-        json!({"id": id, "object": "model", "created": 0, "owned_by": "understudy",
-            "type": "model", "display_name": id, "created_at": "1970-01-01T00:00:00Z"})
-    };
-    json!({"object": "list", "data": routes.iter().map(model).collect::<Vec<_>>(), "has_more": false})
+    json!({"object": "list", "data": routes.iter().map(|id| model(id)).collect::<Vec<_>>(), "has_more": false})
 }

@@ -54,6 +54,8 @@ pub(crate) struct Ask {
     pub waits_until: Option<Instant>,
     /// It knows that the breaker is open, and waits for it to close.
     pub waits_out_outage: bool,
+    /// It failed here then, and starts only once something has succeeded since.
+    pub needs_success_after: Option<Instant>,
 }
 
 /// Leave to make one call, with its share of the limits reserved.
@@ -120,6 +122,8 @@ pub(crate) enum Refusal {
     Drained,
     /// It has as many trials as it wants.
     OnTrial,
+    /// Nothing has succeeded since this request failed here.
+    Unproven,
     /// It asked for a pause until then.
     Resting(Instant),
     /// `rpm` or `tpm` has room then.
@@ -144,7 +148,7 @@ impl Refusal {
         match self {
             Self::Down(outage, _) => Some(outage.next_probe),
             Self::Resting(at) | Self::Limited(at) => Some(*at),
-            Self::OnTrial | Self::Busy | Self::QueueFull | Self::BudgetReserved => Some(now),
+            Self::OnTrial | Self::Unproven | Self::Busy | Self::QueueFull | Self::BudgetReserved => Some(now),
             Self::OverBudget { resets, .. } => *resets,
             Self::Drained | Self::Unpriced => None,
         }
@@ -157,6 +161,7 @@ impl Refusal {
             Self::Down(outage, why) => format!("has been down for {}: {why}", spoken(now - outage.since)),
             Self::Drained => "is drained".into(),
             Self::OnTrial => "is on trial after an outage".into(),
+            Self::Unproven => "has answered nothing since it failed".into(),
             Self::Resting(at) => format!("asked for a pause, of which {} are left", left(at)),
             Self::Limited(at) => format!("is at its `rpm` or `tpm`, with no room for {}", left(at)),
             Self::Busy => "is at its `max_concurrent`".into(),

@@ -25,6 +25,11 @@ pub(super) struct Lane<W, R> {
     /// The settings name it. Any other is only a name that a caller sent.
     pub is_listed: bool,
     pub last_asked: Option<Instant>,
+    /// When a request or a probe last succeeded.
+    pub last_success: Option<Instant>,
+    /// Requests in a row that it refused and another provider accepted.
+    pub overruled: u32,
+    pub probes_in_flight: u32,
     /// When to probe it, because a ping or an earlier probe failed.
     pub doubt_at: Option<Instant>,
     /// The endpoints that it has been asked on, the one in doubt first.
@@ -45,6 +50,9 @@ impl<W, R> Lane<W, R> {
             pulse,
             is_listed,
             last_asked: None,
+            last_success: None,
+            overruled: 0,
+            probes_in_flight: 0,
             doubt_at: None,
             apis: Vec::new(),
             embeds: None,
@@ -63,7 +71,9 @@ impl<W, R> Lane<W, R> {
         }
     }
 
-    pub fn note_success(&mut self, api: Api) {
+    pub fn note_success(&mut self, api: Api, now: Instant) {
+        self.last_success = Some(now);
+        self.overruled = 0;
         self.embeds = Some(api == Api::Embeddings);
     }
 
@@ -97,6 +107,9 @@ impl<W, R> Lane<W, R> {
         let breakers = gates.iter().filter_map(|(gate, _)| gate.breaker_objects(ask.need));
         if let Some(refusal) = breakers.min_by_key(|refusal| *refusal == Refusal::OnTrial) {
             return Some(refusal);
+        }
+        if ask.needs_success_after.is_some_and(|failed_at| self.last_success < Some(failed_at)) {
+            return Some(Refusal::Unproven);
         }
         let tokens = self.reservation(ask).total_tokens();
         let start = gates.iter().map(|(gate, ahead)| gate.start_at(*ahead, tokens, now)).max()?;

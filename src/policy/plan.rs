@@ -11,11 +11,14 @@ use rand::Rng;
 use super::{Need, Refusal, backoff::backoff, breaker::Cause};
 use crate::{
     config::{Config, Endpoint, OnLimit},
-    types::{Delivery, ErrorKind, Failure, Scope, Verdict},
+    types::{Delivery, ErrorClass, ErrorKind, Failure, Repair, Scope, Verdict},
 };
 
 /// A permit that is due just as patience ends must have time to arrive.
 const IN_TRANSIT: Duration = Duration::from_millis(50);
+
+/// Repairs that one request may try at one provider.
+const MAX_REPAIRS: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
@@ -52,6 +55,12 @@ pub(crate) struct Seat {
     pub calls: u32,
     /// A call of this request has counted against its breaker.
     pub has_failed: bool,
+    /// The repairs that its refusals have called for.
+    pub repairs: Vec<Repair>,
+    /// It refused the request for its form.
+    pub has_refused: bool,
+    /// When it last had a fault.
+    faulted_at: Option<Instant>,
     tries: u32,
     on_limit: OnLimit,
     state: State,
@@ -61,7 +70,19 @@ pub(crate) struct Seat {
 impl Seat {
     pub fn new(index: usize, endpoint: &Endpoint) -> Self {
         let (tries, on_limit, need) = (endpoint.tries, endpoint.on_limit, Need::Ordinary);
-        Self { index, need, calls: 0, has_failed: false, tries, on_limit, state: State::Ready, obstacle: None }
+        Self {
+            index,
+            need,
+            calls: 0,
+            has_failed: false,
+            repairs: Vec::new(),
+            has_refused: false,
+            faulted_at: None,
+            tries,
+            on_limit,
+            state: State::Ready,
+            obstacle: None,
+        }
     }
 
     pub fn refusal(&self) -> Option<&Refusal> {
@@ -127,6 +148,24 @@ pub(crate) struct Plan {
     favourite: Option<usize>,
     waited: Duration,
     waiting_since: Option<Instant>,
+    first_fault: Option<Instant>,
+    /// The seat to ask next, whatever the order: it holds the conversation, or it is owed a repaired request.
+    preferred: Option<usize>,
+    opinion: Opinion,
+    /// The provider's error that the caller gets if nobody answers.
+    pub rejection: Option<Failure>,
+    /// Why the other providers of the route were ruled out.
+    pub held_state: Option<String>,
+}
+
+/// What providers have said about the request itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Opinion {
+    #[default]
+    None,
+    /// One has called it invalid, and one other may be asked.
+    Doubted,
+    Invalid,
 }
 
 impl Plan {
@@ -162,8 +201,62 @@ impl Plan {
     }
 
     /// Rules out every candidate but this one, before anything has been asked.
-    pub fn keep_only(&mut self, seat: usize) {
+    pub fn keep_only(&mut self, seat: usize, id: &str) {
         self.seats = vec![self.seats.swap_remove(seat)];
+        self.preferred = None;
+        self.held_state = Some(id.into());
+    }
+
+    pub fn prefer(&mut self, seat: usize) {
+        self.preferred = Some(seat);
+    }
+
+    /// A request's last round waits for a sign that the provider is back, so that it lasts through `outage_wait`.
+    pub fn needs_success_after(&self, seat: usize, config: &Config, now: Instant) -> Option<Instant> {
+        let repeatable = self.seats.iter().filter(|seat| seat.calls > 0 && seat.state != State::Barred).count();
+        let is_last_round = self.calls + repeatable as u32 >= config.retry.max_attempts;
+        let is_early = self.first_fault.is_some_and(|first| now < first + config.queue.outage_wait);
+        let is_waiting_useful = self.favourite.is_none() && !self.is_context_full();
+        self.seats[seat].faulted_at.filter(|_| is_last_round && is_early && is_waiting_useful)
+    }
+
+    fn is_context_full(&self) -> bool {
+        self.rejection.as_ref().is_some_and(|failure| failure.class == Some(ErrorClass::ContextOverflow))
+    }
+
+    /// Keeps the first refusal that no named repair answers. A full context outranks a mere mismatch.
+    fn note_rejection(&mut self, failure: &Failure) {
+        let is_answered = failure.repair.as_ref().is_some_and(|repair| !matches!(repair, Repair::Portable { .. }));
+        let is_about_request = matches!(failure.verdict, Verdict::CannotServe | Verdict::CallersFault)
+            || failure.scope == Scope::UnknownModel;
+        let outranks = match failure.class {
+            Some(ErrorClass::Filtered) => true,
+            Some(ErrorClass::ContextOverflow) => self.opinion == Opinion::None && !self.is_context_full(),
+            _ => {
+                failure.verdict == Verdict::CallersFault
+                    && self.opinion == Opinion::None
+                    && !self.is_context_full()
+                    && self.rejection.as_ref().is_some_and(|held| !held.is_refusal())
+            }
+        };
+        if failure.class.is_some() && is_about_request && !is_answered && (self.rejection.is_none() || outranks) {
+            self.rejection = Some(failure.clone());
+        }
+    }
+
+    fn note_opinion(&mut self, failure: &Failure, config: &Config) {
+        // Beside a running attempt, a refusal only ends the race.
+        if self.seats.iter().any(|seat| seat.state == State::Running) {
+            return;
+        }
+        self.opinion = match (self.opinion, failure.verdict) {
+            (Opinion::Doubted, _) if failure.is_refusal() || failure.verdict == Verdict::CallersFault => {
+                Opinion::Invalid
+            }
+            (_, Verdict::CallersFault) if failure.is_final || !config.retry.second_opinion => Opinion::Invalid,
+            (_, Verdict::CallersFault) => Opinion::Doubted,
+            (opinion, _) => opinion,
+        };
     }
 
     pub fn give_up_on(&mut self, seat: usize) {
@@ -183,6 +276,12 @@ impl Plan {
     }
 
     pub fn failed(&mut self, index: usize, failure: &Failure, config: &Config, now: Instant) {
+        self.note_rejection(failure);
+        if let Some(repair) = failure.repair.clone().filter(|_| self.seats[index].repairs.len() < MAX_REPAIRS) {
+            self.seats[index].repairs.push(repair);
+            self.preferred = Some(index);
+            return self.cancelled(index);
+        }
         // Our own shortage is waited out as a limit is, and uses up no attempt.
         if failure.is_shortage() && now < self.patience_ends(config, now) {
             self.cancelled(index);
@@ -204,10 +303,28 @@ impl Plan {
         seat.obstacle = Some(if is_mismatch { Obstacle::Mismatch } else { Obstacle::Failure(failure.verdict, hint) });
         let is_worth_waiting = failure.verdict == Verdict::Throttled && seat.on_limit == OnLimit::Wait;
         self.favourite = (is_worth_waiting || (is_passing && seat.calls < seat.tries)).then_some(index);
+        seat.has_refused = failure.is_refusal();
+        seat.faulted_at = (failure.verdict == Verdict::Fault && !failure.is_shortage()).then_some(now);
+        self.first_fault = self.first_fault.or(seat.faulted_at);
+        self.note_opinion(failure, config);
         self.ask_again();
     }
 
     pub fn next(&mut self, at: &mut Situation<impl Rng>) -> Step {
+        if let Some(seat) = self.preferred.take() {
+            return Step::Ask(seat);
+        }
+        match self.opinion {
+            Opinion::None => {}
+            // A second opinion is not worth waiting for.
+            Opinion::Doubted => return self.ask_now(at).unwrap_or(Step::GiveUp),
+            Opinion::Invalid => return Step::GiveUp,
+        }
+        // The caller can mend a full context at once, so each other provider gets only one retry.
+        if self.is_context_full() {
+            let is_retried = |seat: &&mut Seat| seat.calls > 1 && seat.state == State::Failed;
+            self.seats.iter_mut().filter(is_retried).for_each(|seat| seat.state = State::GivenUp);
+        }
         if self.calls > 0 && (self.calls >= at.config.retry.max_attempts || !(at.has_retry_budget)()) {
             let is_repeat = |seat: &&mut Seat| seat.calls > 0 && !matches!(seat.state, State::Running | State::Barred);
             self.seats.iter_mut().filter(is_repeat).for_each(|seat| seat.state = State::GivenUp);
@@ -295,10 +412,15 @@ impl Plan {
         for (index, refusal) in refusals() {
             if let Refusal::Down(outage, _) = refusal
                 && outage.is_worth_waiting
+                && !self.is_context_full()
             {
                 queues.push(index);
                 let ends = patience_ends.min(outage.since + at.config.queue.outage_wait);
                 hope_ends = hope_ends.max(Some(ends).filter(|ends| *ends > now && outage.cause != Cause::Stall));
+            }
+            if let (Refusal::Unproven, Some(first)) = (refusal, self.first_fault) {
+                queues.push(index);
+                hope_ends = hope_ends.max(Some(first + at.config.queue.outage_wait));
             }
         }
         queues.sort_unstable();
@@ -317,13 +439,18 @@ impl Plan {
 
     /// Why the request had to give up, and how soon another would have a chance.
     pub fn conclusion(&self, now: Instant) -> (ErrorKind, Option<Duration>) {
+        if self.opinion != Opinion::None || self.is_context_full() {
+            return (ErrorKind::Rejected, None);
+        }
         let obstacles = || self.seats.iter().filter_map(|seat| seat.obstacle.as_ref());
         let kind = |obstacle: &Obstacle| match obstacle {
             Obstacle::Mismatch => ErrorKind::Rejected,
             Obstacle::Refusal(Refusal::OverBudget { .. } | Refusal::BudgetReserved | Refusal::Unpriced) => {
                 ErrorKind::OverBudget
             }
-            Obstacle::Refusal(Refusal::Down(..) | Refusal::OnTrial | Refusal::Drained) => ErrorKind::Unavailable,
+            Obstacle::Refusal(Refusal::Down(..) | Refusal::OnTrial | Refusal::Unproven | Refusal::Drained) => {
+                ErrorKind::Unavailable
+            }
             Obstacle::Refusal(_) | Obstacle::Failure(Verdict::Throttled, _) => ErrorKind::Throttled,
             Obstacle::Failure(..) => ErrorKind::Unavailable,
         };

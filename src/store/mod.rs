@@ -3,6 +3,7 @@
 mod book;
 mod buffers;
 mod cache;
+mod conversations;
 mod ledger;
 mod ledger_file;
 mod pins;
@@ -18,6 +19,7 @@ use std::{
 pub(crate) use book::{Entry, Kind};
 pub(crate) use buffers::{Buffers, Held};
 pub(crate) use cache::{Cache, Copy, Key as CacheKey, Lead, Lookup};
+pub(crate) use conversations::Conversations;
 pub(crate) use ledger::Ledger;
 #[cfg(fuzzing)]
 pub use ledger_file::ledger;

@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 use super::Received;
 use crate::{
     types::{Api, FinishReason, ToolCall, Usage},
-    wire::{self, Answer, Delta, Encoder, Object, protocol},
+    wire::{
+        self, AnswerOptions, Delta, Object,
+        protocol::{self, CallStart, Encoder},
+    },
 };
 
 /// What a [`FakeProvider`](super::FakeProvider) does with one request.
@@ -150,9 +153,9 @@ impl Behaviour {
             Content::ToolCall(call) => {
                 let (first, second) =
                     call.arguments.split_at(call.arguments.floor_char_boundary(call.arguments.len() / 2));
-                let halves = [first, second]
-                    .map(|half| Delta::Tool { index: 0, call: ToolCall { arguments: half.into(), ..call.clone() } });
-                self.completion(request, halves.into(), FinishReason::ToolCalls)
+                let start = Delta::Call { index: 0, call: CallStart::function(call.id.clone(), call.name.clone()) };
+                let halves = [first, second].map(|half| Delta::Arguments { index: 0, text: half.into() });
+                self.completion(request, [start].into_iter().chain(halves).collect(), FinishReason::ToolCalls)
             }
         }
     }
@@ -162,12 +165,16 @@ impl Behaviour {
         let usage = self.usage.unwrap_or(Usage::new(request.body.len() as u64 / 4, content.len() as u64));
         let start = Delta::Start { id: "fake-1".into(), model: asked.get("model").unwrap_or_default() };
         let deltas = [start].into_iter().chain(content).chain([Delta::Finish(finish), Delta::Usage(usage)]);
-        let api = if request.path.ends_with(Api::Messages.path()) { Api::Messages } else { Api::Chat };
+        let api = [Api::Messages, Api::Responses]
+            .into_iter()
+            .find(|api| request.path.contains(api.path()))
+            .unwrap_or_default();
         let shows_usage = asked.get::<Value>("stream_options").is_some_and(|options| options["include_usage"] == true);
-        let Some(mut encoder) = Encoder::new(api, 1, shows_usage).ok().filter(|_| asked.get("stream") == Some(true))
-        else {
-            return self.plain(200, protocol::reply(api, &deltas.collect::<Answer>(), 1).unwrap_or_default());
-        };
+        let options = AnswerOptions { unix_time: 1, nonce: rand::random(), shows_usage, is_compaction: false };
+        if asked.get("stream") != Some(true) {
+            return self.plain(200, protocol::reply(api, deltas.collect(), options).unwrap_or_default());
+        }
+        let mut encoder = Encoder::new(api, options);
         let mut events: Vec<Vec<u8>> = Vec::new();
         for delta in deltas {
             encoder.encode(delta, events.push_mut(Vec::new()));

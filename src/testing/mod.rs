@@ -34,7 +34,7 @@ use tokio::{net::TcpSocket, sync::oneshot};
 use crate::{ProviderConfig, store::lock};
 
 /// A provider that does as it is told. It has a thread of its own, so it works under any runtime, and stops when
-/// dropped. Until told otherwise it answers "Hello from NAME", in Chat Completions or in Messages as the path asks.
+/// dropped. Until told otherwise it answers "Hello from NAME", in the protocol that the path asks for.
 #[derive(Debug)]
 pub struct FakeProvider {
     name: String,

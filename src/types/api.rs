@@ -6,11 +6,14 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Protocol {
     /// Chat Completions, and perhaps embeddings and Responses.
     OpenAi,
     /// Messages.
     Anthropic,
+    /// Responses and no Chat Completions, and perhaps embeddings.
+    Responses,
 }
 
 /// One endpoint, with its own shape of request and reply.

@@ -20,7 +20,7 @@ pub enum Verdict {
     Unusable,
     /// This provider cannot take this request, though another may.
     CannotServe,
-    /// The request itself is wrong, so it goes no further.
+    /// The provider says that the request itself is wrong. At most one other provider is asked.
     CallersFault,
     /// Nobody needed the answer any more.
     Abandoned,
@@ -123,8 +123,11 @@ pub struct Attempt {
     pub usage: Usage,
     /// What it cost.
     pub cost: Cost,
-    /// Hints in the request that this provider does not take, such as `seed`.
+    /// What this provider was not sent: hints such as `seed`, other providers' reasoning, and every repair.
     pub left_out: Vec<String>,
+    /// The provider's own id for the request, if it gave one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<String>,
 }
 
 impl fmt::Display for Attempt {

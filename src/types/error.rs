@@ -72,12 +72,21 @@ struct Details {
     notes: Vec<String>,
     retry_after: Option<Duration>,
     rejection: Option<(u16, Option<Bytes>)>,
+    has_side_effects: bool,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, headline: impl Into<String>) -> Self {
         let (headline, attempts, notes) = (headline.into(), Vec::new(), Vec::new());
-        Self(Box::new(Details { kind, headline, attempts, notes, retry_after: None, rejection: None }))
+        Self(Box::new(Details {
+            kind,
+            headline,
+            attempts,
+            notes,
+            retry_after: None,
+            rejection: None,
+            has_side_effects: false,
+        }))
     }
 
     pub(crate) fn invalid(why: impl Into<String>) -> Self {
@@ -104,7 +113,7 @@ impl Error {
     }
 
     pub(crate) fn with_notes(mut self, notes: Vec<String>) -> Self {
-        self.0.notes = notes;
+        self.0.notes.extend(notes);
         self
     }
 
@@ -116,6 +125,23 @@ impl Error {
     pub(crate) fn with_rejection(mut self, status: u16, body: Option<Bytes>) -> Self {
         self.0.rejection = Some((status, body));
         self
+    }
+
+    /// Notes that the request has side effects, and may have reached a provider.
+    pub(crate) fn with_side_effects(mut self) -> Self {
+        self.0.has_side_effects = true;
+        self
+    }
+
+    /// Whether sending the same request again is safe and can succeed, perhaps after [`retry_after`](Self::retry_after).
+    pub fn is_retryable(&self) -> bool {
+        match self.0.kind {
+            _ if self.0.has_side_effects => false,
+            ErrorKind::InvalidRequest | ErrorKind::UnknownModel | ErrorKind::UnknownJob => false,
+            ErrorKind::Rejected | ErrorKind::OutcomeUnknown => false,
+            ErrorKind::OverBudget => self.0.retry_after.is_some(),
+            _ => true,
+        }
     }
 
     /// What kind of end the request met.

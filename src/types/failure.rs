@@ -1,10 +1,14 @@
 //! Everything that is known about an attempt that did not succeed.
 
-use std::{borrow::Cow, time::Duration};
+use std::{
+    borrow::Cow,
+    ops::{Deref, DerefMut},
+    time::Duration,
+};
 
 use bytes::Bytes;
 
-use super::Verdict;
+use super::{Repair, Verdict};
 
 /// Whom a failure speaks against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,8 +36,44 @@ pub(crate) enum Delivery {
     TimedOut,
 }
 
+/// What a provider's error means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ErrorClass {
+    Broken,
+    Throttled,
+    BadKey,
+    NoCredit,
+    Blocked,
+    NoAccess,
+    DailyQuota,
+    UnknownModel,
+    ContextOverflow,
+    TooLarge,
+    Unsupported,
+    Filtered,
+    BadRequest,
+}
+
+/// Boxed, so that the `Result` of every read from a provider stays small.
 #[derive(Clone, Debug)]
-pub(crate) struct Failure {
+pub(crate) struct Failure(Box<FailureDetails>);
+
+impl Deref for Failure {
+    type Target = FailureDetails;
+
+    fn deref(&self) -> &FailureDetails {
+        &self.0
+    }
+}
+
+impl DerefMut for Failure {
+    fn deref_mut(&mut self) -> &mut FailureDetails {
+        &mut self.0
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct FailureDetails {
     pub verdict: Verdict,
     pub scope: Scope,
     pub delivery: Delivery,
@@ -48,12 +88,34 @@ pub(crate) struct Failure {
     pub is_final: bool,
     /// The provider's error, for a caller who should get it as it came.
     pub body: Option<Bytes>,
+    /// Set if the provider sent an error.
+    pub class: Option<ErrorClass>,
+    /// That error's code, and the field of the request that it names.
+    pub code: Option<String>,
+    pub param: Option<String>,
+    pub request_id: Option<String>,
+    /// The change with which the same provider may accept the request.
+    pub repair: Option<Repair>,
 }
 
 impl Failure {
     pub fn new(verdict: Verdict, delivery: Delivery, what: impl Into<Cow<'static, str>>) -> Self {
-        let (scope, what) = (Scope::Model, what.into());
-        Self { verdict, scope, delivery, status: None, what, said: None, hint: None, is_final: false, body: None }
+        Self(Box::new(FailureDetails {
+            verdict,
+            scope: Scope::Model,
+            delivery,
+            status: None,
+            what: what.into(),
+            said: None,
+            hint: None,
+            is_final: false,
+            body: None,
+            class: None,
+            code: None,
+            param: None,
+            request_id: None,
+            repair: None,
+        }))
     }
 
     /// The provider took the request and failed it.
@@ -69,8 +131,14 @@ impl Failure {
         Self::new(Verdict::Abandoned, Delivery::Sent, what)
     }
 
-    pub fn within(self, scope: Scope) -> Self {
-        Self { scope, ..self }
+    pub fn within(mut self, scope: Scope) -> Self {
+        self.scope = scope;
+        self
+    }
+
+    /// Whether the provider refused the request for its form, which another provider may not mind.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self.class, Some(ErrorClass::BadRequest | ErrorClass::Unsupported))
     }
 
     /// No call was made, for want of something on our own machine.

@@ -6,9 +6,11 @@ mod attempt;
 mod error;
 mod event;
 mod failure;
+mod issuer;
 #[cfg(feature = "redis")]
 mod job;
 mod money;
+mod repair;
 mod report;
 mod status;
 mod text;
@@ -19,11 +21,13 @@ pub use api::Protocol;
 pub use attempt::{Attempt, Priority, Purpose, Race, Verdict};
 pub use error::{Error, ErrorKind};
 pub use event::{Ending, Event};
-pub(crate) use failure::{Delivery, Failure, Scope};
+pub(crate) use failure::{Delivery, ErrorClass, Failure, Scope};
+pub(crate) use issuer::Issuer;
 #[cfg(feature = "redis")]
 pub use job::{Job, JobState};
 pub(crate) use money::Rates;
 pub use money::{Cost, Usd};
+pub(crate) use repair::Repair;
 pub use report::{CostReport, CostRow, Totals};
 pub use status::{
     BreakerState, Health, Incident, ModelStatus, Percentiles, ProviderStatus, RedisStatus, Requests, Slice, Status,

@@ -38,6 +38,8 @@ const WHOLE_LIFE: Duration = Duration::from_secs(120);
 const ERRAND_TIMEOUT: Duration = Duration::from_secs(15);
 /// The version in which requests are translated, and the default for callers who name none.
 const ANTHROPIC_VERSION: &str = "2023-06-01";
+/// Callers choose their queries, so the requests that are kept ready are bounded.
+const MAX_PREPARED: usize = 8;
 const LARGEST_REPLY: usize = 256 << 20;
 const LARGEST_ERROR: usize = 1 << 20;
 /// A provider that has said no gets this long to say why.
@@ -54,13 +56,14 @@ struct Pool {
     client: awc::Client,
     key: Option<SecretString>,
     redactor: Rc<Redactor>,
-    prepared: Vec<(Api, FrozenClientRequest)>,
+    prepared: Vec<(Destination, FrozenClientRequest)>,
 }
 
 /// Where a request goes.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) enum Destination {
-    Api(Api),
+    /// An endpoint that runs a model, with the caller's query.
+    Model { api: Api, is_compaction: bool, query: Option<String> },
     /// Any other path below the base URL.
     Path(Method, String),
 }
@@ -174,12 +177,17 @@ impl Client {
         }
         let request = match to {
             Destination::Path(method, path) => pool.request(endpoint, method.clone(), path)?,
-            Destination::Api(api) => match pool.prepared.iter().find(|(known, _)| known == api) {
-                Some((_, request)) => request.clone(),
-                None => pool
-                    .request(endpoint, Method::POST, api.path())
-                    .inspect(|request| pool.prepared.push((*api, request.clone())))?,
-            },
+            Destination::Model { .. } if let Some((_, known)) = pool.prepared.iter().find(|(known, _)| known == to) => {
+                known.clone()
+            }
+            Destination::Model { api, is_compaction, query } => {
+                let action = if *is_compaction { "/compact" } else { "" };
+                let query = query.as_ref().map_or_default(|query| endpoint.url.callers_query(query));
+                let request = pool.request(endpoint, Method::POST, &[api.path(), action, &query].concat())?;
+                pool.prepared.truncate(MAX_PREPARED - 1);
+                pool.prepared.push((to.clone(), request.clone()));
+                request
+            }
         };
         Ok((request, pool.redactor.clone()))
     }

@@ -1,12 +1,6 @@
 //! Opens connections: name lookup, TCP and TLS. awc only ever sees the plain HTTP inside.
 
-use std::{
-    cell::OnceCell,
-    io,
-    net::SocketAddr,
-    sync::{Arc, atomic::AtomicBool},
-    time::Duration,
-};
+use std::{cell::OnceCell, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
@@ -20,7 +14,10 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use super::socket::{Io, Socket};
+use super::{
+    repairs::KnownRepairs,
+    socket::{Io, Socket},
+};
 use crate::config::{BaseUrl, ConfigError, Endpoint, Proxy};
 
 const LOOKUP_LIFE: Duration = Duration::from_secs(30);
@@ -68,14 +65,13 @@ pub(crate) struct Remote {
     tls: Option<TlsConnector>,
     /// Held during a lookup, so that a burst of connections makes one.
     addresses: Mutex<Option<(Instant, Vec<SocketAddr>)>>,
-    /// It has turned down `stream_options`, so we no longer add that.
-    pub(super) refuses_stream_options: AtomicBool,
+    pub(super) repairs: KnownRepairs,
 }
 
 impl Remote {
     pub fn new(endpoint: Arc<Endpoint>, trust: &Trust) -> Result<Self, ConfigError> {
         let tls = endpoint.url.is_https.then(|| trust.connector(&endpoint)).transpose()?;
-        Ok(Self { endpoint, tls, addresses: Mutex::new(None), refuses_stream_options: AtomicBool::new(false) })
+        Ok(Self { endpoint, tls, addresses: Mutex::new(None), repairs: KnownRepairs::default() })
     }
 
     pub(super) async fn dial(&self) -> io::Result<Socket> {

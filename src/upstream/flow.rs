@@ -8,11 +8,11 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Answered, body::Body};
+use super::{Answered, ResponseMeta, body::Body};
 use crate::{
     store::{Buffers, Held},
     types::Failure,
-    wire::{Redactor, StreamReader, translate::Translator},
+    wire::{AnswerFilter, Redactor, StreamReader},
 };
 
 /// A connection is only reused once its body has been read to the end.
@@ -23,16 +23,15 @@ const COUNTED_IN: usize = 32 << 10;
 
 pub(crate) struct Flow {
     redactor: Rc<Redactor>,
-    /// Set if the caller speaks another API.
-    translator: Option<Box<Translator>>,
+    /// Set unless the events pass untouched.
+    filter: Option<Box<AnswerFilter>>,
     body: Body,
     held: Held,
     has_ended: bool,
     pub reader: StreamReader,
     /// Events that have been judged and not yet passed on.
     pub ready: VecDeque<Bytes>,
-    /// The rest that the response's rate-limit headers call for.
-    pub rest: Option<Duration>,
+    pub meta: ResponseMeta,
 }
 
 impl Flow {
@@ -40,20 +39,11 @@ impl Flow {
         redactor: Rc<Redactor>,
         body: Body,
         reader: StreamReader,
-        translator: Option<Translator>,
-        rest: Option<Duration>,
+        filter: Option<Box<AnswerFilter>>,
+        meta: ResponseMeta,
         held: Held,
     ) -> Box<Self> {
-        Box::new(Self {
-            redactor,
-            translator: translator.map(Box::new),
-            body,
-            held,
-            has_ended: false,
-            reader,
-            ready: VecDeque::new(),
-            rest,
-        })
+        Box::new(Self { redactor, filter, body, held, has_ended: false, reader, ready: VecDeque::new(), meta })
     }
 
     /// The answer is whole and nothing more will come.
@@ -85,33 +75,33 @@ impl Flow {
         if !self.reader.is_complete() {
             return Err(broke.unwrap_or(Failure::fault("the stream ended without a finish")));
         }
-        self.end();
-        Ok(())
+        self.end()
     }
 
     fn read(&mut self, chunk: Bytes) -> Result<(), Failure> {
         let known = self.ready.len();
         let result = self.reader.read(chunk, &mut self.ready, &self.redactor, SystemTime::now);
-        if let Some(translator) = &mut self.translator {
+        if let Some(filter) = &mut self.filter {
             for run in self.ready.split_off(known) {
-                let translated =
-                    translator.translate(&run).map_err(|_| Failure::fault("the stream held an unreadable event"))?;
-                self.ready.push_back(translated);
+                self.ready.push_back(filter.events(run).map_err(unreadable)?);
             }
         }
-        if !self.held.resize(self.reader.held_back() / COUNTED_IN * COUNTED_IN) {
+        let in_memory = self.reader.held_back() + self.filter.as_ref().map_or(0, |filter| filter.retained());
+        if !self.held.resize(in_memory / COUNTED_IN * COUNTED_IN) {
             return Err(Buffers::no_room_for_reply());
         }
-        if result.is_ok() && self.reader.is_over() {
-            self.end();
-        }
-        result
+        result?;
+        if self.reader.is_over() { self.end() } else { Ok(()) }
     }
 
     /// Stops waiting for what may follow a complete answer.
-    pub fn end(&mut self) {
+    pub fn end(&mut self) -> Result<(), Failure> {
+        if let Some(mut filter) = self.filter.take() {
+            let closing = filter.end().map_err(unreadable)?;
+            self.ready.extend((!closing.is_empty()).then_some(closing));
+        }
         self.has_ended = true;
-        self.ready.extend(self.translator.take().map(|mut translator| translator.end()));
+        Ok(())
     }
 
     /// Lets the connection go back to the pool.
@@ -119,4 +109,8 @@ impl Flow {
         let reading = async { while let Ok(Some(_)) = self.body.next().await {} };
         let _ = tokio::time::timeout(DRAIN_TIMEOUT, reading).await;
     }
+}
+
+fn unreadable(_: serde_json::Error) -> Failure {
+    Failure::fault("the stream cannot be put in the caller's protocol")
 }

@@ -5,9 +5,10 @@ mod body;
 mod client;
 mod dial;
 mod flow;
+mod repairs;
 mod socket;
 
-pub(crate) use attempt::{Answered, Exchange};
+pub(crate) use attempt::{Answered, Exchange, Forwarded, ResponseMeta, Role};
 pub(crate) use client::{Client, Destination};
 #[cfg(test)]
 pub(crate) use dial::in_memory;

@@ -5,17 +5,22 @@ use std::{sync::LazyLock, time::SystemTime};
 use actix_http::header::HeaderMap;
 use bytes::Bytes;
 use serde::de::IgnoredAny;
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::{Map, Value};
 
 use super::{
-    Continuation, Decoder, Head, Object, Outgoing, Redactor, Request, StreamReader, as_stream,
+    AnswerOptions, Continuation, Decoder, Head, Object, Outgoing, Recipient, Redactor, Request, StreamReader,
+    as_stream,
     classify::retry_after,
-    classify_reply, protocol, sse, to_json,
-    translate::{self, Translator},
+    classify_reply, protocol, sse,
+    stream::{
+        rewriter::Rewriter,
+        translator::{Translation, Translator},
+    },
+    to_json,
 };
 use crate::{
     config::{Config, Settings},
-    types::{Api, Usage},
+    types::{Api, Repair, Usage},
 };
 
 const KEY: &str = "sk-0123456789abcdef";
@@ -121,25 +126,33 @@ pub fn verdict(data: &[u8]) {
 /// The bytes as a request, a reply and a stream: whatever is translated can be read by the other side.
 pub fn translation(data: &[u8]) {
     let [api, vendor, text @ ..] = data else { return };
-    let (from, to) = if api % 2 == 0 { (Api::Chat, Api::Messages) } else { (Api::Messages, Api::Chat) };
+    let from = api_of(api % 3);
+    let to = api_of((api % 3 + 1 + api / 3 % 2) % 3);
+    let endpoint = &VENDORS.endpoints[usize::from(*vendor) % VENDORS.endpoints.len()];
     if let Ok(request) = Request::parse(from, Bytes::copy_from_slice(text)) {
-        let vendor = &VENDORS.endpoints[usize::from(*vendor) % VENDORS.endpoints.len()];
-        match Outgoing::new(&request, vendor, "gpt-6", true) {
-            Ok(outgoing) => assert!(Object::parse(outgoing.pieces.concat().into()).is_ok()),
-            Err(failure) => assert!(!failure.message().contains(char::is_control)),
+        let primary = Recipient::primary(endpoint, "gpt-6");
+        let stand_in = Recipient { is_stand_in: true, owns_unsealed: false, ..primary.clone() };
+        let portable = Recipient { repairs: vec![Repair::Portable { is_for_all: false }], ..stand_in.clone() };
+        for recipient in [primary, stand_in, portable] {
+            match Outgoing::new(&request, &recipient) {
+                Ok(outgoing) => assert!(is_json(&outgoing.pieces.concat())),
+                Err(failure) => assert!(!failure.message().contains(char::is_control)),
+            }
         }
     }
-    if let Ok(reply) = translate::reply(text, from, to, 0) {
-        assert!(
-            serde_json::from_slice::<&RawValue>(&reply).is_ok() && protocol::summarize(to, &reply).unwrap().is_reply
-        );
+    let translator = || Translator::new(from, to, Translation::default(), AnswerOptions::default());
+    if let Ok(reply) = translator().reply(text) {
+        assert!(is_json(&reply) && protocol::summarize(to, &reply).unwrap().is_reply);
     }
+    let rewritten = Rewriter::new(from, Some(endpoint.issuer), Some(0)).reply(Bytes::copy_from_slice(text));
+    assert!(!is_json(text) || is_json(&rewritten));
     if let Ok(stream) = as_stream(text, from) {
         assert!(data_of(&stream).iter().all(|data| data == b"[DONE]" || is_json(data)));
     }
-    let (passed, mut translator) = (read(from, text, usize::MAX).1, Translator::new(from, to, 0, true).unwrap());
-    if let Ok(events) = translator.translate(&passed) {
-        let stream = [events, translator.end()].concat();
+    let passed = read(from, text, usize::MAX).1;
+    let mut translator = translator();
+    if let (Ok(events), Ok(end)) = (translator.events(&passed), translator.end()) {
+        let stream = [events, end].concat();
         assert!(data_of(&stream).iter().all(|data| data == b"[DONE]" || is_json(data)));
         assert!(Decoder::new(to).decode_run(&stream, &mut Vec::new()).is_ok());
     }

@@ -3,24 +3,25 @@
 //! Requests and replies are indexed, never parsed into a tree, so that what we do not change passes byte for byte.
 
 mod classify;
-mod dialect;
+mod conversation;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
+pub(crate) mod headers;
 mod json;
 mod outgoing;
 pub(crate) mod protocol;
 mod redact;
 mod request;
+mod side_effects;
+mod state;
 mod stored;
 mod stream;
-mod tool_ids;
-pub(crate) mod translate;
 
 pub(crate) use classify::{Accepted, Head, classify_refusal, classify_reply, quota_cooldown};
 pub(crate) use json::{Edit, List, Object, extended, to_json};
-pub(crate) use outgoing::Outgoing;
-pub(crate) use protocol::{Answer, Billing, Decoder, Delta, Encoder, chat};
+pub(crate) use outgoing::{Outgoing, Recipient, diagnose};
+pub(crate) use protocol::{Answer, AnswerOptions, Billing, Decoder, Delta, chat};
 pub(crate) use redact::Redactor;
 pub(crate) use request::Request;
-pub(crate) use stored::Stored;
-pub(crate) use stream::{continuation::Continuation, reader::StreamReader, restream::as_stream, sse};
+pub(crate) use stored::{History, Links, Stored, StoredTurn, final_response, is_our_id};
+pub(crate) use stream::{AnswerFilter, continuation::Continuation, reader::StreamReader, restream::as_stream, sse};

@@ -3,12 +3,12 @@
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use memchr::memmem::Finder;
-use serde::Deserialize;
+use memchr::memmem::{self, Finder};
 
 use super::{
-    Edit, Object, Stored,
+    Edit, History, Links, Object, Stored,
     json::{Text, parse},
+    side_effects::Tools,
     to_json,
 };
 use crate::types::{Api, Error, one_line};
@@ -28,20 +28,21 @@ pub(crate) struct Request {
     /// The route that it names.
     pub model: Arc<str>,
     pub is_stream: bool,
-    /// It may do more than write an answer, so it must not run twice.
-    pub can_act: bool,
+    /// It is for `/responses/compact`.
+    pub is_compaction: bool,
+    /// It runs on after its reply.
+    is_background: bool,
+    pub tools: Tools,
+    /// The earlier responses and items that it names.
+    pub links: Option<Box<Links>>,
+    /// Our copy of them, once that has been found.
+    pub history: Option<Arc<History>>,
     /// What it names that only one provider holds.
     pub stored: Option<Box<Stored>>,
     pub choices: u64,
     /// An estimate.
     pub input_tokens: u64,
     pub output_cap: Option<u64>,
-}
-
-#[derive(Deserialize)]
-struct Tool<'a> {
-    #[serde(rename = "type", borrow)]
-    kind: Option<Text<'a>>,
 }
 
 impl Request {
@@ -54,7 +55,6 @@ impl Request {
             return Err(Error::invalid(format!("`model` must be 1 to {MAX_MODEL_NAME} bytes of printable text")));
         }
         let is_stream = object.raw("stream").map_or(Ok(false), parse);
-        let hosts = |tool: &Tool| tool.kind.as_ref().is_some_and(|kind| is_hosted(&kind.0));
         let choices = object.get::<u64>("n").unwrap_or(1).clamp(1, 128);
         let cap = ["max_completion_tokens", "max_tokens", "max_output_tokens"]
             .iter()
@@ -63,11 +63,11 @@ impl Request {
         Ok(Self {
             model: model.as_ref().into(),
             is_stream: is_stream.map_err(|_| Error::invalid("`stream` must be true or false"))?,
-            can_act: object.get("background") == Some(true)
-                || ["web_search_options", "mcp_servers"]
-                    .iter()
-                    .any(|name| object.raw(name).is_some_and(|value| value != b"[]"))
-                || object.get::<Vec<Tool>>("tools").is_some_and(|tools| tools.iter().any(hosts)),
+            is_compaction: false,
+            is_background: object.get("background") == Some(true),
+            tools: Tools::of(api, &object),
+            links: Links::named_in(api, &object).map(Box::new),
+            history: None,
             api,
             stored: Stored::named_in(api, &object).map(Box::new),
             choices,
@@ -83,7 +83,47 @@ impl Request {
 
     /// The same request with some fields changed.
     pub fn with(&self, edits: &[Edit]) -> Result<Self, Error> {
-        Self::parse(self.api, self.object.edited(edits).concat().into())
+        let edited = Self::parse(self.api, self.object.edited(edits).concat().into())?;
+        Ok(Self { is_compaction: self.is_compaction, tools: self.tools.clone(), ..edited })
+    }
+
+    /// Whether it may do more than write an answer, so that it must not run twice.
+    pub fn has_side_effects(&self) -> bool {
+        self.is_background || !self.tools.with_side_effects.is_empty()
+    }
+
+    /// Takes the user's word that tools of these types have no side effects.
+    pub fn trust_as_read_only(&mut self, kinds: &[String]) {
+        self.tools.with_side_effects.retain(|kind| kinds.iter().all(|trusted| trusted.trim() != kind));
+    }
+
+    /// Whether the caller expects its response to be stored, as Responses does unless told otherwise.
+    pub fn is_stored(&self) -> bool {
+        let is_elsewhere = self.object.raw("conversation").is_some();
+        self.api == Api::Responses && self.object.get("store") != Some(false) && !self.is_compaction && !is_elsewhere
+    }
+
+    pub fn set_history(&mut self, history: History) {
+        for items in history.inputs() {
+            self.tools.add_items(items);
+        }
+        self.input_tokens += history.estimate_tokens();
+        self.history = Some(Arc::new(history));
+    }
+
+    /// Whether a model has had a turn in it.
+    pub fn has_history(&self) -> bool {
+        self.links.is_some() || self.mentions(&[r#""assistant""#, r#""call_id""#])
+    }
+
+    /// Whether it has tool calls or reasoning, in which vendors differ most.
+    pub fn has_model_state(&self) -> bool {
+        self.mentions(&[r#""tool_calls""#, r#""tool_use""#, r#""call_id""#, r#""reasoning"#, r#""thinking""#])
+    }
+
+    fn mentions(&self, words: &[&str]) -> bool {
+        let turns = self.object.raw("messages").or(self.object.raw("input")).unwrap_or_default();
+        words.iter().any(|word| memmem::find(turns, word.as_bytes()).is_some())
     }
 
     /// The same request for a stream or for a plain reply.
@@ -97,7 +137,16 @@ impl Request {
 
     /// The facts alone, for when the body cannot be needed again.
     pub fn without_body(&self) -> Self {
-        Self { object: Object::default(), model: self.model.clone(), stored: None, ..*self }
+        let tools = self.tools.clone();
+        Self {
+            object: Object::default(),
+            model: self.model.clone(),
+            stored: None,
+            links: None,
+            history: None,
+            tools,
+            ..*self
+        }
     }
 
     pub fn asks_for_usage(&self) -> bool {
@@ -106,15 +155,8 @@ impl Request {
     }
 }
 
-/// Whether a tool of this type is run by the provider, and not by the caller.
-fn is_hosted(kind: &str) -> bool {
-    let callers_own = ["bash_", "text_editor_", "computer", "memory_"];
-    !matches!(kind, "function" | "custom" | "local_shell" | "apply_patch")
-        && !callers_own.iter().any(|own| kind.starts_with(own))
-}
-
 /// A token for every four bytes, except that inline data counts as an image.
-fn estimate_tokens(body: &[u8]) -> u64 {
+pub(super) fn estimate_tokens(body: &[u8]) -> u64 {
     let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/-_\\".contains(byte);
     let (mut text, mut images, mut counted) = (0, 0, 0);
     // Both `data:TYPE;base64,...` and `"data": "..."` are well into their payload after this many bytes.
@@ -133,7 +175,7 @@ mod tests {
     use super::*;
 
     fn request(fields: &str) -> Request {
-        Request::parse(Api::Chat, format!(r#"{{"model":"m"{fields}}}"#).into()).unwrap()
+        Request::parse(Api::Messages, format!(r#"{{"model":"m"{fields}}}"#).into()).unwrap()
     }
 
     #[test]
@@ -145,12 +187,38 @@ mod tests {
     }
 
     #[test]
-    fn hosted_tools_and_background_can_act() {
-        let fields = [
-            r#","tools":[{"type":"function"}]"#,
-            r#","tools":[{"type":"function"},{"type":"mcp"}]"#,
-            r#","background":true"#,
+    fn only_what_a_provider_runs_and_may_change_something_has_side_effects() {
+        let mcp = r#"{"type":"mcp"}"#;
+        let harmless = [
+            r#"{"type":"function"},{"name":"f"},{"type":"custom"},{"type":"namespace","tools":[{"type":"function"}]}"#,
+            r#"{"type":"shell"},{"type":"shell","environment":{"type":"local"}},{"type":"apply_patch"}"#,
+            r#"{"type":"web_search"},{"type":"file_search"},{"type":"tool_search"},{"type":"web_fetch_20260318"}"#,
+            r#"{"type":"bash_20250124"},{"type":"computer_toolset_20260801"},{"type":"wait_20261101"}"#,
         ];
-        assert_eq!(fields.map(|fields| request(fields).can_act), [false, true, true]);
+        for tools in harmless {
+            assert!(!request(&format!(r#","tools":[{tools}],"mcp_servers":[ ]"#)).has_side_effects(), "{tools}");
+        }
+        for fields in [
+            format!(r#""tools":[{{"type":"function"}},{mcp}]"#),
+            format!(r#""tools":[{{"type":"namespace","tools":[{mcp}]}}]"#),
+            format!(r#""input":[{{"type":"additional_tools","tools":[{mcp}]}}]"#),
+            format!(r#""input":[{{"type":"tool_search_output","tools":[{mcp}]}}]"#),
+            format!(r#""messages":[{{"content":[{{"type":"tool_addition","tool":{{"definition":{mcp}}}}}]}}]"#),
+            r#""input":[{"type":"mcp_approval_response"}]"#.into(),
+            r#""tools":[{"type":"shell","environment":{"type":"container_auto"}}]"#.into(),
+            r#""tools":[{"type":"code_execution_20260521"}]"#.into(),
+            r#""mcp_servers":[{}]"#.into(),
+            r#""background":true"#.into(),
+        ] {
+            assert!(request(&format!(",{fields}")).has_side_effects(), "{fields}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_hosted_tool_has_side_effects_unless_it_is_trusted() {
+        let mut request = request(r#","tools":[{"type":"tide_tables"}]"#);
+        assert!(request.has_side_effects());
+        request.trust_as_read_only(&["tide_tables".into()]);
+        assert!(!request.has_side_effects());
     }
 }

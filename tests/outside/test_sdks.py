@@ -29,6 +29,8 @@ class Vendor(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if self.path.endswith("/responses"):
+            return self.send(404, {"error": {"message": "no such path"}})
         protocol = "anthropic" if self.path.endswith("/messages") else "openai"
         trouble = self.trouble.get(protocol)
         if isinstance(trouble, int):

@@ -1,7 +1,7 @@
 //! Embeddings, Responses and token counts.
 
 use serde_json::json;
-use understudy::{Embed, ErrorKind, GetStatus, StoredResponse, config::Protocol, testing::Behaviour};
+use understudy::{Embed, ErrorKind, StoredResponse, config::Protocol, testing::Behaviour};
 
 use super::{
     gateway::{http, serve},
@@ -116,16 +116,6 @@ async fn a_file_is_looked_for_but_a_tools_argument_is_not() {
         let reply = router.send(hello().message(json!({"role": "user", "content": [part]}))).await.unwrap().unwrap();
         assert_eq!((reply.provider(), reply.attempts().len()), (holder, 1));
     }
-}
-
-#[actix_rt::test]
-async fn a_provider_without_the_responses_endpoint_is_not_blamed() {
-    let pair = Pair::new();
-    pair.primary.set(Behaviour::error(404, "no such route"));
-    keep_responses(&pair.backup, "backup");
-    let router = pair.router();
-    assert_eq!(story(router.send(respond()).await.unwrap().unwrap().attempts()), "primary:cannot_serve backup:success");
-    assert_eq!(router.send(GetStatus).await.unwrap().providers[0].health, understudy::Health::Healthy);
 }
 
 #[actix_rt::test]

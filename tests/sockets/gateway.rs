@@ -88,18 +88,18 @@ async fn each_failure_has_its_status() {
     let mut config = pair.config();
     (config.retry.max_attempts, config.server.max_body) = (1, 1000);
     let at = serve(config).await.address();
-    for (behaviour, status, retry_after) in [
-        (Behaviour::error(422, "roles must alternate"), 422, ""),
-        (Behaviour::error(500, "down"), 503, "1"),
-        (Behaviour::hang(), 504, "1"),
-        (Behaviour::throttle(Duration::from_secs(900)), 429, "900"),
+    for (behaviour, status, retry_after, should_retry) in [
+        (Behaviour::error(422, "roles must alternate"), 422, "", "false"),
+        (Behaviour::error(500, "down"), 503, "1", ""),
+        (Behaviour::hang(), 504, "1", ""),
+        (Behaviour::throttle(Duration::from_secs(900)), 429, "900", "false"),
     ] {
         [&pair.primary, &pair.backup].iter().for_each(|fake| fake.set(behaviour.clone()));
         let deadline = if status == 504 { "100ms" } else { "1h" };
         let response = http(at, CHAT, &[("x-understudy-deadline", deadline)], PLAIN).await;
         assert_eq!(
             (response.status, response.header("retry-after"), response.header("x-should-retry")),
-            (status, retry_after, "false")
+            (status, retry_after, should_retry)
         );
         assert!(response.json()["error"]["message"].is_string());
     }

@@ -4,12 +4,14 @@
 mod abuse;
 mod batch;
 mod command;
+mod conversations;
 mod endpoints;
 mod gateway;
 mod library;
 mod operating;
 #[cfg(unix)]
 mod redis;
+mod refusals;
 mod settings;
 #[path = "../support/mod.rs"]
 mod support;

@@ -8,7 +8,7 @@ use crate::{
         FirstContent, Report, Ticket,
         breaker::{Breaker, Cause, Pass},
     },
-    types::{BreakerState, Delivery, Failure, Scope, Verdict},
+    types::{BreakerState, Delivery, ErrorClass, Failure, Scope, Verdict},
 };
 
 /// What one call says about one gate.
@@ -58,6 +58,7 @@ impl<W, R> Account<W, R> {
         let FirstContent { at, previous_life, rest } = *first;
         let Some(lane) = self.lanes.get_mut(&ticket.model) else { return };
         rest.iter().for_each(|rest| lane.gate.cooldown.rest_until(at + *rest));
+        lane.last_success = Some(now);
         lane.stall.heard(previous_life);
         lane.stall.answered(at - ticket.issued, at);
         lane.races.withdraw(ticket.serial.unwrap_or_default());
@@ -73,17 +74,48 @@ impl<W, R> Account<W, R> {
         self.wake_by(wake_at);
     }
 
+    /// Another provider has accepted a request that this model refused.
+    pub fn overruled(&mut self, model: &str, now: Instant) {
+        let failure_threshold = self.config().breaker.failure_threshold;
+        let Some(lane) = self.lanes.get_mut(model) else { return };
+        lane.overruled = lane.overruled.saturating_add(1);
+        if lane.overruled >= failure_threshold {
+            lane.gate.breaker.trip(lane.gate.breaker.probe_pass(), Cause::Unusable, now);
+            lane.gate.trouble = "it refuses requests that other providers accept".into();
+            self.wake_by(Some(now));
+        }
+    }
+
     /// Takes back a ticket, with the story of its call.
     pub fn report(&mut self, ticket: &Ticket, report: &Report, now: Instant) {
         let failure = report.failure.as_ref();
         let was_sent = failure.is_none_or(|failure| failure.delivery != Delivery::Unsent);
         let used = was_sent.then(|| report.usage.total_tokens());
         let (max_delay, open_for) = (self.config().retry.max_delay, self.config().breaker.open_for);
+        let has_probes = self.config().health.probe;
+        let failure_threshold = self.config().breaker.failure_threshold;
         self.gate.give_back(ticket, used, now);
         let Some(lane) = self.lanes.get_mut(&ticket.model) else { return };
         lane.gate.give_back(ticket, used, now);
 
-        let (of_account, of_model) = Says::of(ticket, failure, lane.is_listed, lane.is_for(ticket.api));
+        let (of_account, mut of_model) = Says::of(ticket, failure, lane.is_listed, lane.is_for(ticket.api));
+        lane.probes_in_flight = lane.probes_in_flight.saturating_sub(ticket.serial.is_none().into());
+        // A bare 403 or 404 may be about this one request, so a model that has been answering is probed first.
+        let is_ambiguous = failure
+            .is_some_and(|failure| matches!(failure.class, Some(ErrorClass::NoAccess | ErrorClass::UnknownModel)));
+        if of_model == Says::Unusable
+            && is_ambiguous
+            && ticket.serial.is_some()
+            && lane.last_success.is_some()
+            && has_probes
+        {
+            of_model = Says::Nothing;
+            lane.doubt_at = Some(now);
+        }
+        // A model that is out for refusing everything has to answer a probe, and not merely refuse that too.
+        if failure.is_some() && of_model == Says::Works && lane.overruled >= failure_threshold {
+            of_model = Says::Nothing;
+        }
         let mut is_routine = failure.is_none() && report.rest.is_none() && self.queued == 0;
         for (gate, says, pass) in
             [(&mut self.gate, of_account, ticket.account_pass), (&mut lane.gate, of_model, ticket.model_pass)]
@@ -103,7 +135,7 @@ impl<W, R> Account<W, R> {
         match failure {
             None => {
                 self.last_success = Some(now);
-                lane.note_success(ticket.api);
+                lane.note_success(ticket.api, now);
                 lane.gate.cooldown.note_success();
             }
             Some(failure) if failure.verdict == Verdict::Throttled => {

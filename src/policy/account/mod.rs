@@ -116,6 +116,14 @@ impl<W, R> Account<W, R> {
         let is_full = self.queued >= self.config().queue.capacity;
         let lane = self.lanes.get_mut(&ask.model)?;
         lane.note_ask(&ask, now);
+        if refusal == Refusal::Unproven
+            && lane.doubt_at.is_none()
+            && lane.probes_in_flight == 0
+            && self.settings.config.health.probe
+        {
+            lane.doubt_at = Some(now);
+            self.wake_at = Some(now);
+        }
         match (may_wait_out(&ask, &refusal), is_full) {
             (false, _) => Some((waiter, Err(refusal))),
             (true, true) => Some((waiter, Err(Refusal::QueueFull))),
@@ -263,7 +271,7 @@ fn may_wait_out(ask: &Ask, refusal: &Refusal) -> bool {
     ask.waits_until.is_some_and(|until| match refusal {
         Refusal::Down(outage, _) => ask.waits_out_outage && outage.is_worth_waiting,
         Refusal::Resting(at) | Refusal::Limited(at) => *at <= until,
-        Refusal::Busy | Refusal::OnTrial => true,
+        Refusal::Busy | Refusal::OnTrial | Refusal::Unproven => true,
         Refusal::Drained
         | Refusal::QueueFull
         | Refusal::OverBudget { .. }

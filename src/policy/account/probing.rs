@@ -113,6 +113,7 @@ fn probe_ticket<W, R>(model: &Arc<str>, account: &mut Gate, lane: &mut Lane<W, R
         account_pass: account.breaker.probe_pass(),
         model_pass: lane.gate.breaker.probe_pass(),
     };
+    lane.probes_in_flight += 1;
     account.take(&ticket);
     lane.gate.take(&ticket);
     ticket

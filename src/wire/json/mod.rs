@@ -2,7 +2,10 @@
 
 pub(super) mod bounded;
 mod object;
+mod patch;
 pub(super) mod scan;
+mod tree;
+mod writer;
 
 use std::{borrow::Cow, fmt, str::Utf8Chunk};
 
@@ -13,7 +16,12 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-pub(crate) use self::object::{Edit, MAX_FIELDS, Object};
+pub(crate) use self::{
+    object::{Edit, Object},
+    patch::Patch,
+    tree::{Node, Tree},
+    writer::Writer,
+};
 
 /// JSON text for values that always have one, such as strings and `json!` trees.
 pub(crate) fn to_json(value: &(impl Serialize + ?Sized)) -> Bytes {
@@ -67,8 +75,29 @@ impl Visitor<'_> for Mended {
     }
 }
 
-pub(crate) fn quoted(text: &str) -> String {
-    serde_json::to_string(text).unwrap_or_default()
+/// A string as JSON has it between its quotes. Prompts stay in this form, so they are never decoded.
+pub(crate) type Escaped<'a> = Cow<'a, str>;
+
+pub(crate) fn escape(text: &str) -> String {
+    let mut quoted = json_escape_simd::escape(text);
+    quoted.pop();
+    quoted.remove(0);
+    quoted
+}
+
+pub(crate) fn unescape(escaped: &str) -> Cow<'_, str> {
+    if !escaped.contains('\\') {
+        return escaped.into();
+    }
+    unquoted(["\"", escaped, "\""].concat().as_bytes()).unwrap_or_default().into()
+}
+
+/// Whether an escaped string is only white space.
+pub(crate) fn is_blank(mut escaped: &str) -> bool {
+    while let Some(rest) = ["\\n", "\\r", "\\t"].iter().find_map(|space| escaped.trim_start().strip_prefix(space)) {
+        escaped = rest;
+    }
+    escaped.trim_start().is_empty()
 }
 
 /// A JSON list in the making.
@@ -121,64 +150,5 @@ pub(crate) fn arguments_object(arguments: &str) -> Option<&str> {
     match arguments.trim() {
         "" | "null" => Some("{}"),
         text => serde_json::from_str::<&RawValue>(text).ok().map(RawValue::get).filter(|value| value.starts_with('{')),
-    }
-}
-
-/// A JSON object in the making, from values that are JSON text already.
-pub(crate) struct Fields(String);
-
-impl Fields {
-    pub fn new() -> Self {
-        Self(String::with_capacity(128))
-    }
-
-    pub fn of_type(kind: &str) -> Self {
-        let mut fields = Self::new();
-        fields.0.extend([r#"{"type":""#, kind, "\""]);
-        fields
-    }
-
-    /// `name` must need no escapes.
-    pub fn with(self, name: &str, value: &str) -> Self {
-        self.with_joined(name, ["", "", ""], &[value])
-    }
-
-    pub fn with_list(self, name: &str, items: &[String]) -> Self {
-        self.with_joined(name, ["[", ",", "]"], items)
-    }
-
-    /// The same, unless there are no items.
-    pub fn with_any_list(self, name: &str, items: &[String]) -> Self {
-        if items.is_empty() { self } else { self.with_list(name, items) }
-    }
-
-    /// A string made of `pieces`, which are escaped already, with `between` each two.
-    pub fn with_string(self, name: &str, pieces: &[&str], between: &str) -> Self {
-        self.with_joined(name, ["\"", between, "\""], pieces)
-    }
-
-    fn with_joined(mut self, name: &str, [open, between, close]: [&str; 3], items: &[impl AsRef<str>]) -> Self {
-        let length: usize = items.iter().map(|item| item.as_ref().len() + between.len()).sum();
-        // With room for the small fields that follow, so that a prompt is not moved for them.
-        self.0.reserve(name.len() + length + length / 16 + 32);
-        self.0.extend([if self.0.is_empty() { "{\"" } else { ",\"" }, name, "\":", open]);
-        for (index, item) in items.iter().enumerate() {
-            self.0.extend([if index == 0 { "" } else { between }, item.as_ref()]);
-        }
-        self.0.push_str(close);
-        self
-    }
-
-    pub fn with_any(self, name: &str, value: Option<impl AsRef<str>>) -> Self {
-        value.into_iter().fold(self, |fields, value| fields.with(name, value.as_ref()))
-    }
-
-    /// The text so far, up to where the value of `name` would begin.
-    pub fn up_to(self, name: &str) -> String {
-        self.with(name, "").0
-    }
-
-    pub fn end(self) -> String {
-        if self.0.is_empty() { "{}".into() } else { self.0 + "}" }
     }
 }

@@ -14,7 +14,7 @@ use super::{
     to_json, utf8,
 };
 
-pub(crate) const MAX_FIELDS: usize = 256;
+const MAX_FIELDS: usize = 256;
 
 /// A field's new value as JSON text, or `None` to remove it.
 pub(crate) type Edit<'a> = (&'a str, Option<Bytes>);

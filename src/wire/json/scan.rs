@@ -16,16 +16,30 @@ pub(crate) const MAX_CONTAINERS: usize = 250_000;
 pub(crate) enum ScanError {
     Malformed,
     TooManyContainers,
-    /// Whoever hears of the members wants no more.
+    /// The callback wants no more values.
     Unwanted,
 }
 
-/// Hears where a member's name is, quotes included, and its value. An array's members have no name.
-pub(crate) type OnMember<'a> = &'a mut dyn FnMut(Range<usize>, Range<usize>) -> Result<(), ScanError>;
+/// A value that the scanner has passed. A container comes after everything in it.
+pub(crate) struct Value {
+    /// The number of containers around it.
+    pub depth: usize,
+    /// Its name with the quotes; empty in an array.
+    pub name: Range<usize>,
+    pub span: Range<usize>,
+}
 
-/// Checks the whole text, and tells of each member of the object or array that it is.
-pub(crate) fn members(text: &[u8], on_member: OnMember) -> Result<(), ScanError> {
-    dispatch!(Level::new(), simd => walk(simd, text, on_member))
+/// Checks the whole text, and reports every value in it.
+pub(crate) fn values(text: &[u8], mut on_value: impl FnMut(Value) -> Result<(), ScanError>) -> Result<(), ScanError> {
+    dispatch!(Level::new(), simd => walk(simd, text, &mut on_value))
+}
+
+/// Checks the whole text, and reports the name and span of each member of the object or array that it is.
+pub(crate) fn members(
+    text: &[u8],
+    on_member: &mut dyn FnMut(Range<usize>, Range<usize>) -> Result<(), ScanError>,
+) -> Result<(), ScanError> {
+    values(text, |value| if value.depth == 1 { on_member(value.name, value.span) } else { Ok(()) })
 }
 
 /// The length of the string or number that `text` begins with.
@@ -36,31 +50,43 @@ pub(crate) fn leaf_length(text: &[u8]) -> Option<usize> {
     }
 }
 
+/// An object or array that has begun and not ended.
+struct Container {
+    closer: u8,
+    name: Range<usize>,
+    start: usize,
+}
+
 // Inlined, so that it is compiled for each set of vector instructions.
 #[inline(always)]
-fn walk<S: Simd>(simd: S, text: &[u8], on_member: OnMember) -> Result<(), ScanError> {
+fn walk<S: Simd>(
+    simd: S,
+    text: &[u8],
+    on_value: &mut impl FnMut(Value) -> Result<(), ScanError>,
+) -> Result<(), ScanError> {
+    use ScanError::Malformed;
     let past_space = |at: usize| at + text[at..].iter().take_while(|byte| b" \n\r\t".contains(byte)).count();
-    let past =
-        |at: usize, word: &[u8]| text[at..].starts_with(word).then_some(at + word.len()).ok_or(ScanError::Malformed);
-    // The bytes that will close the containers which are open.
-    let (mut closers, mut containers) = (Vec::with_capacity(16), 0);
-    let (mut at, mut name, mut start) = (0, 0..0, 0);
+    let past = |at: usize, word: &[u8]| text[at..].starts_with(word).then_some(at + word.len()).ok_or(Malformed);
+    let mut open: Vec<Container> = Vec::with_capacity(8);
+    let mut containers = 0;
+    let mut at = 0;
     loop {
         at = past_space(at);
-        if closers.last() == Some(&b'}') {
-            let end = string_end(simd, text, at).ok_or(ScanError::Malformed)?;
-            name = if closers.len() == 1 { at..end } else { name };
-            at = past_space(past(past_space(end), b":")?);
+        let mut name = 0..0;
+        if open.last().is_some_and(|container| container.closer == b'}') {
+            name = at..string_end(simd, text, at).ok_or(Malformed)?;
+            at = past_space(past(past_space(name.end), b":")?);
         }
-        start = if closers.len() == 1 { at } else { start };
-        at = match text.get(at).ok_or(ScanError::Malformed)? {
-            b'"' => string_end(simd, text, at).ok_or(ScanError::Malformed)?,
+        let mut start = at;
+        at = match text.get(at).ok_or(Malformed)? {
+            b'"' => string_end(simd, text, at).ok_or(Malformed)?,
             b'{' | b'[' if containers == MAX_CONTAINERS => return Err(ScanError::TooManyContainers),
             opener @ (b'{' | b'[') => {
                 let closer = if *opener == b'{' { b'}' } else { b']' };
-                (at, containers) = (past_space(at + 1), containers + 1);
+                containers += 1;
+                at = past_space(at + 1);
                 if text.get(at) != Some(&closer) {
-                    closers.push(closer);
+                    open.push(Container { closer, name, start });
                     continue;
                 }
                 at + 1
@@ -68,20 +94,21 @@ fn walk<S: Simd>(simd: S, text: &[u8], on_member: OnMember) -> Result<(), ScanEr
             b't' => past(at, b"true")?,
             b'f' => past(at, b"false")?,
             b'n' => past(at, b"null")?,
-            _ => number_end(text, at).ok_or(ScanError::Malformed)?,
+            _ => number_end(text, at).ok_or(Malformed)?,
         };
         // A value has ended, and with it perhaps the containers that it was the last of.
         loop {
-            if closers.len() == 1 {
-                on_member(name.clone(), start..at)?;
-            }
+            on_value(Value { depth: open.len(), name, span: start..at })?;
             at = past_space(at) + 1;
-            match (text.get(at - 1), closers.last()) {
-                (None, None) => return Ok(()),
-                (Some(b','), Some(_)) => break,
-                (byte, closer) if byte == closer => closers.pop(),
-                _ => return Err(ScanError::Malformed),
-            };
+            match text.get(at - 1) {
+                None if open.is_empty() => return Ok(()),
+                Some(b',') if !open.is_empty() => break,
+                byte => {
+                    let closed = open.pop_if(|container| byte == Some(&container.closer)).ok_or(Malformed)?;
+                    name = closed.name;
+                    start = closed.start;
+                }
+            }
         }
     }
 }
@@ -156,7 +183,7 @@ mod tests {
         // The second is what a machine without wide vectors runs.
         [Level::new(), Level::baseline()]
             .iter()
-            .all(|level| dispatch!(*level, simd => walk(simd, text.as_bytes(), &mut |_, _| Ok(()))).is_ok() == expected)
+            .all(|level| dispatch!(*level, simd => walk(simd, text.as_bytes(), &mut |_| Ok(()))).is_ok() == expected)
     }
 
     #[test]

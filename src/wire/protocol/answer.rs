@@ -6,7 +6,11 @@ use serde_json::value::RawValue;
 use super::Billing;
 use crate::{
     types::{FinishReason, ToolCall, Usage},
-    wire::json::{Raw, text},
+    wire::{
+        conversation::ToolKind,
+        json::{Raw, text},
+        state::State,
+    },
 };
 
 /// Tool calls in one answer. Each step of one is looked up among them all.
@@ -32,39 +36,75 @@ pub(crate) enum Delta {
     Text(String),
     Reasoning(String),
     Refusal(String),
-    /// The id and name come with a call's first step, and its arguments in any number of steps.
-    Tool {
+    /// The provider's own record of the reasoning so far.
+    State(State),
+    /// A tool call begins. Calls are numbered from 0.
+    Call {
         index: usize,
-        call: ToolCall,
+        call: CallStart,
     },
+    /// More of that call's arguments.
+    Arguments {
+        index: usize,
+        text: String,
+    },
+    /// A summary that replaces the conversation.
+    Summary(String),
     Finish(FinishReason),
     Usage(Usage),
 }
 
+/// A tool call without its arguments.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct CallStart {
+    pub id: String,
+    /// Empty outside any namespace.
+    pub namespace: String,
+    pub name: String,
+    pub kind: ToolKind,
+}
+
+impl CallStart {
+    pub fn function(id: String, name: String) -> Self {
+        Self { id, name, ..Self::default() }
+    }
+}
+
 impl Delta {
-    /// Whether it only adds to a text, or to the arguments of a call that has begun.
-    pub(crate) fn is_piece(&self) -> bool {
+    /// The text that it adds, if it only adds to a text or to a call's arguments.
+    fn piece(&self) -> Option<&str> {
         match self {
-            Self::Text(_) | Self::Reasoning(_) | Self::Refusal(_) => true,
-            Self::Tool { call, .. } => call.id.is_empty() && call.name.is_empty() && !call.arguments.is_empty(),
-            Self::Start { .. } | Self::Finish(_) | Self::Usage(_) => false,
+            Self::Text(text) | Self::Reasoning(text) | Self::Refusal(text) | Self::Arguments { text, .. } => Some(text),
+            _ => None,
         }
     }
 
+    pub(super) fn is_piece(&self) -> bool {
+        self.piece().is_some()
+    }
+
     /// Another piece of what this is a piece of.
-    pub(crate) fn with_piece(&self, piece: String) -> Self {
+    pub(super) fn with_piece(&self, text: String) -> Self {
         match *self {
-            Self::Reasoning(_) => Self::Reasoning(piece),
-            Self::Refusal(_) => Self::Refusal(piece),
-            Self::Tool { index, .. } => {
-                Self::Tool { index, call: ToolCall { arguments: piece, ..ToolCall::default() } }
-            }
-            _ => Self::Text(piece),
+            Self::Reasoning(_) => Self::Reasoning(text),
+            Self::Refusal(_) => Self::Refusal(text),
+            Self::Arguments { index, .. } => Self::Arguments { index, text },
+            _ => Self::Text(text),
+        }
+    }
+
+    /// About the bytes that keeping it takes.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::State(State::Encrypted { content: text, .. })
+            | Self::State(State::Signature(text) | State::Redacted(text) | State::ThoughtSignature(text)) => text.len(),
+            Self::Call { call, .. } => call.id.len() + call.name.len(),
+            _ => self.piece().map_or(0, str::len),
         }
     }
 }
 
-/// The sum of some steps.
+/// The sum of some deltas.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Answer {
     pub id: String,
@@ -72,7 +112,10 @@ pub(crate) struct Answer {
     pub text: String,
     pub reasoning: String,
     pub refusal: String,
+    pub signatures: Vec<String>,
     pub tool_calls: Vec<ToolCall>,
+    /// One for each of `tool_calls`.
+    pub tool_kinds: Vec<ToolKind>,
     pub finish: Option<FinishReason>,
     pub usage: Option<Usage>,
 }
@@ -80,17 +123,69 @@ pub(crate) struct Answer {
 impl Answer {
     pub fn add(&mut self, delta: &Delta) {
         match delta {
-            Delta::Start { id, model } => (self.id, self.model) = (id.clone(), model.clone()),
+            Delta::Start { id, model } => {
+                self.id.clone_from(id);
+                self.model.clone_from(model);
+            }
             Delta::Text(text) => self.text += text,
             Delta::Reasoning(text) => self.reasoning += text,
             Delta::Refusal(text) => self.refusal += text,
-            Delta::Tool { index, call } => match self.tool_calls.get_mut(*index) {
-                Some(begun) => begun.arguments += &call.arguments,
-                None => self.tool_calls.push(call.clone()),
-            },
+            Delta::State(State::Signature(signature)) => self.signatures.push(signature.clone()),
+            Delta::Call { call, .. } => {
+                self.tool_calls.push(ToolCall {
+                    id: call.id.clone(),
+                    name: call.name.clone(),
+                    arguments: String::new(),
+                });
+                self.tool_kinds.push(call.kind);
+            }
+            Delta::Arguments { index, text } => {
+                if let Some(call) = self.tool_calls.get_mut(*index) {
+                    call.arguments += text;
+                }
+            }
             Delta::Finish(reason) => self.finish = Some(reason.clone()),
             Delta::Usage(usage) => self.usage = Some(*usage),
+            Delta::State(_) | Delta::Summary(_) => {}
         }
+    }
+}
+
+/// Numbers a Chat Completions stream's tool calls from 0, also where `index` is missing or the same for all.
+#[derive(Debug, Default)]
+pub(crate) struct CallNumbers(Vec<KnownCall>);
+
+#[derive(Debug)]
+struct KnownCall {
+    stated_index: Option<u64>,
+    id: String,
+    has_name: bool,
+}
+
+impl CallNumbers {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The number of the call that a fragment belongs to. It is `len()` for a fragment that begins a call.
+    pub fn number(&mut self, stated_index: Option<u64>, id: &str, name: &str) -> serde_json::Result<usize> {
+        let continues = |known: &KnownCall| match id {
+            "" => {
+                (name.is_empty() || !known.has_name) && (stated_index.is_none() || known.stated_index == stated_index)
+            }
+            id => known.stated_index == stated_index && known.id == id,
+        };
+        let number = self.0.iter().rposition(continues).unwrap_or(self.len());
+        if number == self.len() {
+            room_for_call(number)?;
+            self.0.push(KnownCall { stated_index, id: id.into(), has_name: false });
+        }
+        self.0[number].has_name |= !name.is_empty();
+        Ok(number)
+    }
+
+    pub fn id(&self, number: usize) -> &str {
+        &self.0[number].id
     }
 }
 
@@ -116,7 +211,7 @@ impl FromIterator<Delta> for Answer {
 /// Of an event that is one piece of content and nothing else: that piece, and other values that change between events.
 pub(crate) type Slots<'a> = [Option<&'a RawValue>; 3];
 
-/// As much of a reply or a stream event as judging it takes.
+/// As much of a reply or a stream event as classifying it takes.
 #[derive(Debug, Default)]
 pub(crate) struct Summary<'a> {
     /// Bytes of text, reasoning, refusal or tool call in it.
@@ -126,6 +221,8 @@ pub(crate) struct Summary<'a> {
     /// It is the protocol's end marker.
     pub is_end: bool,
     pub is_error: bool,
+    /// Its finish reason is one that we do not know, which without content means failure.
+    pub has_unknown_finish: bool,
     /// It has what a plain reply must have.
     pub is_reply: bool,
     /// It is there for its usage alone.

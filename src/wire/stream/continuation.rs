@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{
     types::{Api, Usage},
-    wire::{Answer, Decoder, Delta, Request, chat, extended, to_json},
+    wire::{Answer, AnswerOptions, Decoder, Delta, Request, chat, extended, to_json},
 };
 
 /// A last user turn, because many models refuse a conversation that ends in their own.
@@ -33,7 +33,7 @@ impl Continuation {
         let format = request.object.get::<Value>("response_format");
         request.api == Api::Chat
             && request.choices == 1
-            && !request.can_act
+            && !request.has_side_effects()
             && request.object.raw("audio").is_none()
             && format.is_none_or(|format| format["type"] == "text")
     }
@@ -55,7 +55,8 @@ impl Continuation {
             let left = original.object.get::<u64>(name).map(|cap| cap.saturating_sub(earlier.output_tokens).max(1));
             edits.extend(left.map(|left| (name, Some(to_json(&left)))));
         }
-        let encoder = chat::Encoder::new(unix_time, original.asks_for_usage()).resuming(&said.id, &said.model);
+        let options = AnswerOptions { unix_time, shows_usage: original.asks_for_usage(), ..AnswerOptions::default() };
+        let encoder = chat::Encoder::new(options).resuming(&said.id, &said.model);
         let continuation =
             Self { decoder: Decoder::new(Api::Chat), encoder, repeat: Some(Repeat::of(said.text)), earlier };
         Some((original.with(&edits).ok()?, continuation))

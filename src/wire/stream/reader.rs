@@ -87,7 +87,11 @@ impl StreamReader {
         };
         while result.is_ok() && !self.has_end_marker {
             let rest = &run[passing.end..];
-            if let Some(fit) = self.template.fit(rest).filter(|fit| is_text && fit.length <= MAX_EVENT_SIZE) {
+            if let Some(fit) = self
+                .template
+                .fit(rest)
+                .filter(|fit| is_text && fit.length <= MAX_EVENT_SIZE && fit.content_length() > 0)
+            {
                 self.note_content(fit.content_length());
                 passing.end += fit.length;
                 continue;
@@ -124,6 +128,11 @@ impl StreamReader {
             return Ok(self.has_begun());
         }
         let summary = match protocol::summarize(self.api, data) {
+            Ok(summary)
+                if summary.has_unknown_finish && !summary.is_error && self.progress() + summary.content as u64 == 0 =>
+            {
+                return Err(Failure::fault("the stream ended for an unknown reason, without content"));
+            }
             Ok(summary) if !summary.is_error && event.name != b"error" => summary,
             Err(_) if event.name != b"error" => return Err(Failure::fault("the stream held an unreadable event")),
             _ => {

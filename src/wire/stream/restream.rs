@@ -8,7 +8,7 @@ use serde::de::Error;
 use super::sse;
 use crate::{
     types::Api,
-    wire::json::{Edit, Fields, Object, joined, quoted, to_json},
+    wire::json::{Edit, Object, Writer, joined, to_json},
 };
 
 pub(crate) fn as_stream(body: &[u8], api: Api) -> serde_json::Result<Bytes> {
@@ -18,7 +18,8 @@ pub(crate) fn as_stream(body: &[u8], api: Api) -> serde_json::Result<Bytes> {
     match api {
         Api::Chat => chunks(&reply, &mut out)?,
         Api::Messages => message_events(&reply, &mut out)?,
-        Api::Embeddings | Api::Responses => return Err(Error::custom("it is not a stream")),
+        Api::Responses => response_events(&reply, &mut out)?,
+        Api::Embeddings => return Err(Error::custom("it is not a stream")),
     }
     Ok(out.into())
 }
@@ -51,45 +52,95 @@ fn chunks(reply: &Object, out: &mut Vec<u8>) -> serde_json::Result<()> {
     })?;
     let mut chunk = |choices, usage| {
         let edits = [("object", Some(to_json("chat.completion.chunk"))), ("choices", Some(choices)), ("usage", usage)];
-        sse::write(out, "", [&*edited(reply, &edits)]);
+        sse::write(out, "", |out| out.raw(&edited(reply, &edits)));
     };
     chunk(choices, None);
     reply.value("usage").into_iter().for_each(|usage| chunk("[]".into(), Some(usage)));
-    sse::write(out, "", ["[DONE]"]);
+    sse::write(out, "", |out| out.raw("[DONE]"));
     Ok(())
 }
 
 fn message_events(reply: &Object, out: &mut Vec<u8>) -> serde_json::Result<()> {
-    let mut event = |kind: &str, fields: &[(&str, &str)]| {
-        let data = fields.iter().fold(Fields::of_type(kind), |data, (name, value)| data.with(name, value));
-        sse::write(out, kind, [&*data.end()]);
-    };
     let opening = [("content", "[]"), ("stop_reason", "null")].map(|(name, empty)| (name, Some(empty.into())));
-    event("message_start", &[("message", &edited(reply, &opening))]);
-    for (index, block) in reply.items("content").enumerate() {
-        let (index, block) = (index.to_string(), Object::parse(block)?);
-        // Clients expect these fields to start empty and to come as changes.
-        let (mut emptied, mut changes) = (Vec::new(), Vec::new());
-        for (name, value) in block.texts() {
-            let (empty, change) = match name {
-                "text" | "thinking" | "signature" => {
-                    ("\"\"", Fields::of_type(&format!("{name}_delta")).with(name, value))
-                }
-                "input" => ("{}", Fields::of_type("input_json_delta").with("partial_json", &quoted(value))),
-                _ => continue,
-            };
-            emptied.push((name, Some(empty.into())));
-            changes.push(change.end());
-        }
-        event("content_block_start", &[("index", &index), ("content_block", &edited(&block, &emptied))]);
-        changes.iter().for_each(|change| event("content_block_delta", &[("index", &index), ("delta", change)]));
-        event("content_block_stop", &[("index", &index)]);
+    sse::write_typed(out, "message_start", |out| out.key("message").raw(&edited(reply, &opening)));
+    for (index, block) in (0..).zip(reply.items("content")) {
+        block_events(index, &Object::parse(block)?, out);
     }
-    let end = Fields::new().with("stop_reason", reply.text("stop_reason").unwrap_or(r#""end_turn""#));
-    let end =
-        ["stop_sequence", "stop_details"].iter().fold(end, |end, name| end.with_any(name, reply.text(name))).end();
-    event("message_delta", &[("delta", &end), ("usage", reply.text("usage").unwrap_or(r#"{"output_tokens":0}"#))]);
-    event("message_stop", &[]);
+    sse::write_typed(out, "message_delta", |out| {
+        out.key("delta").object(|out| {
+            out.key("stop_reason").raw(reply.text("stop_reason").unwrap_or(r#""end_turn""#));
+            ["stop_sequence", "stop_details"].iter().for_each(|name| out.optional(name, reply.text(name)));
+        });
+        out.key("usage").raw(reply.text("usage").unwrap_or(r#"{"output_tokens":0}"#));
+    });
+    sse::write_typed(out, "message_stop", |_| {});
+    Ok(())
+}
+
+fn block_events(index: u64, block: &Object, out: &mut Vec<u8>) {
+    let mut event = |name: &str, fields: &dyn Fn(&mut Writer)| {
+        sse::write_typed(out, name, |out| {
+            out.key("index").number(index);
+            fields(out);
+        });
+    };
+    // Clients expect these fields to start empty and to come as deltas.
+    let streamed = || block.texts().filter(|(name, _)| matches!(*name, "text" | "thinking" | "signature" | "input"));
+    let empty = |name| Bytes::from(if name == "input" { "{}" } else { r#""""# });
+    let emptied: Vec<_> = streamed().map(|(name, _)| (name, Some(empty(name)))).collect();
+    event("content_block_start", &|out| out.key("content_block").raw(&edited(block, &emptied)));
+    for (name, value) in streamed() {
+        event("content_block_delta", &|out| match name {
+            "input" => out.key("delta").typed("input_json_delta", |out| out.key("partial_json").text(value)),
+            _ => out.key("delta").typed(&format!("{name}_delta"), |out| out.key(name).raw(value)),
+        });
+    }
+    event("content_block_stop", &|_| {});
+}
+
+fn response_events(reply: &Object, out: &mut Vec<u8>) -> serde_json::Result<()> {
+    let mut sequence_number = 0;
+    let mut event = |name: &str, fields: &dyn Fn(&mut Writer)| {
+        sse::write_typed(out, name, |out| {
+            out.key("sequence_number").number(sequence_number);
+            fields(out);
+        });
+        sequence_number += 1;
+    };
+    let opening = [("output", Some("[]".into())), ("status", Some(to_json("in_progress"))), ("usage", None)];
+    event("response.created", &|out| out.key("response").raw(&edited(reply, &opening)));
+    for (index, item) in (0..).zip(reply.items("output")) {
+        let item = Object::parse(item)?;
+        let is_message = item.raw("type") == Some(br#""message""#);
+        let mut item_event = |name: &str, fields: &dyn Fn(&mut Writer)| {
+            event(name, &|out| {
+                out.key("output_index").number(index);
+                out.optional("item_id", item.text("id"));
+                fields(out);
+            });
+        };
+        let emptied = Vec::from_iter(is_message.then(|| ("content", Some("[]".into()))));
+        item_event("response.output_item.added", &|out| out.key("item").raw(&edited(&item, &emptied)));
+        for (place, part) in (0..).zip(item.children("content").filter(|_| is_message)) {
+            let mut part_event = |name: &str, field: &str, json: &str| {
+                item_event(name, &|out| {
+                    out.key("content_index").number(place);
+                    out.key(field).raw(json);
+                });
+            };
+            let emptied = Vec::from_iter(part.has("text").then(|| ("text", Some(to_json("")))));
+            part_event("response.content_part.added", "part", &edited(&part, &emptied));
+            match (part.text("text"), part.text("refusal")) {
+                (Some(text), _) => part_event("response.output_text.delta", "delta", text),
+                (None, Some(refusal)) => part_event("response.refusal.delta", "delta", refusal),
+                (None, None) => {}
+            }
+        }
+        item_event("response.output_item.done", &|out| out.key("item").raw(&edited(&item, &[])));
+    }
+    let is_incomplete = reply.raw("status") == Some(br#""incomplete""#);
+    let name = if is_incomplete { "response.incomplete" } else { "response.completed" };
+    event(name, &|out| out.key("response").raw(&edited(reply, &[])));
     Ok(())
 }
 

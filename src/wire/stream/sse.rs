@@ -5,7 +5,10 @@ use std::borrow::Cow;
 use bytes::{Bytes, BytesMut};
 use memchr::{memchr2, memrchr2};
 
-pub(crate) const KEEP_ALIVE: Bytes = Bytes::from_static(b": keep-alive\n\n");
+use crate::wire::json::Writer;
+
+/// Keeps a connection open, and means nothing to a client.
+pub(crate) const COMMENT: Bytes = Bytes::from_static(b": keep-alive\n\n");
 
 /// Turns arbitrary chunks into runs of whole events.
 #[derive(Debug, Default)]
@@ -94,13 +97,21 @@ pub(crate) fn events(mut run: &[u8]) -> impl Iterator<Item = Event<'_>> {
     })
 }
 
-/// Appends an event, which has no name if `name` is empty. Its `data` comes in pieces, and holds no line ends.
-pub(crate) fn write<'a>(out: &mut Vec<u8>, name: &str, data: impl IntoIterator<Item = &'a str>) {
-    let mut add = |piece: &str| out.extend_from_slice(piece.as_bytes());
+/// Appends an event, which has no name if `name` is empty. Its data must hold no line ends.
+pub(crate) fn write(out: &mut Vec<u8>, name: &str, data: impl FnOnce(&mut Writer)) {
     if !name.is_empty() {
-        ["event: ", name, "\n"].into_iter().for_each(&mut add);
+        out.extend_from_slice(b"event: ");
+        out.extend_from_slice(name.as_bytes());
+        out.push(b'\n');
     }
-    ["data: "].into_iter().chain(data).chain(["\n\n"]).for_each(add);
+    out.extend_from_slice(b"data: ");
+    data(&mut Writer::new(out));
+    out.extend_from_slice(b"\n\n");
+}
+
+/// Appends an event whose data is an object that repeats its name as `type`.
+pub(crate) fn write_typed(out: &mut Vec<u8>, name: &str, fields: impl FnOnce(&mut Writer)) {
+    write(out, name, |out| out.typed(name, fields));
 }
 
 #[cfg(test)]

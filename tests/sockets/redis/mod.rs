@@ -1,5 +1,6 @@
 //! Against real Redis servers. These need `redis-server` and `redis-cli`, so they run with `--ignored`.
 
+mod conversations;
 mod jobs;
 mod limits;
 

@@ -1,9 +1,21 @@
 //! OpenAI's Chat Completions.
 
 mod read_answer;
+mod read_request;
 mod write_answer;
+mod write_request;
 
-pub(crate) use read_answer::Decoder;
-pub(crate) use read_answer::summarize;
-pub(crate) use write_answer::reply;
-pub(crate) use write_answer::{Encoder, turn};
+pub(crate) use self::{
+    read_answer::{Decoder, summarize},
+    read_request::read_request,
+    write_answer::{Encoder, reply, turn},
+    write_request::write_request,
+};
+
+/// What Google accepts in place of a signature, for a call that another model made.
+pub(crate) const PLACEHOLDER_SIGNATURE: &str = "skip_thought_signature_validator";
+
+/// The `extra_content` of a tool call that carries one of Google's signatures, given escaped.
+pub(crate) fn extra_content(signature: &str) -> String {
+    format!(r#"{{"google":{{"thought_signature":"{signature}"}}}}"#)
+}

@@ -4,15 +4,17 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::{
-    types::{FinishReason, ToolCall},
+    types::FinishReason,
     wire::{
         Billing, Delta,
+        conversation::ToolKind,
         json::{
             Raw, Text,
             bounded::{Bounded, items},
             parse, text,
         },
-        protocol::answer::{Slots, Summary, label, room_for_call},
+        protocol::answer::{CallNumbers, CallStart, Slots, Summary, label},
+        state::State,
     },
 };
 
@@ -51,6 +53,7 @@ struct Message<'a> {
     content: Raw<'a>,
     reasoning_content: Raw<'a>,
     reasoning: Raw<'a>,
+    reasoning_details: Raw<'a>,
     refusal: Raw<'a>,
     audio: Raw<'a>,
     images: Raw<'a>,
@@ -64,12 +67,15 @@ struct Call<'a> {
     index: Option<u64>,
     id: Raw<'a>,
     function: Option<Function<'a>>,
+    custom: Option<Function<'a>>,
+    extra_content: Raw<'a>,
 }
 
 #[derive(Deserialize)]
 #[serde(bound = "'de: 'a")]
 struct Function<'a> {
     name: Raw<'a>,
+    #[serde(alias = "input")]
     arguments: Raw<'a>,
 }
 
@@ -117,13 +123,14 @@ impl<'a> Message<'a> {
     fn pieces(&self) -> impl Iterator<Item = &'a RawValue> {
         let calls = items(&self.tool_calls).iter();
         let of_calls = calls.flat_map(|call| {
-            let function = call.function.as_ref();
+            let function = call.function.as_ref().or(call.custom.as_ref());
             [function.and_then(|function| function.arguments), function.and_then(|function| function.name), call.id]
         });
         let own = [
             self.content,
             self.reasoning_content,
             self.reasoning,
+            self.reasoning_details,
             self.refusal,
             self.audio,
             self.images,
@@ -140,15 +147,14 @@ fn is_string(value: &&RawValue) -> bool {
 pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
     let completion: Completion = parse(data)?;
     let choices = completion.choices();
-    let has_failed = |choice: &Choice| {
-        choice.error.is_some() || matches!(choice.finish(), Some("error" | "insufficient_system_resource" | "aborted"))
-    };
+    let has_failed = |choice: &Choice| choice.error.is_some() || choice.finish().is_some_and(means_failure);
     Ok(Summary {
         content: completion.pieces().map(|piece| piece.get().len() - 2).sum(),
         finishes: choices.iter().filter_map(Choice::finish).count() as u64,
         is_error: completion.error.is_some()
             || completion.x_groq.as_ref().is_some_and(|groq| groq.error.is_some())
             || choices.iter().any(has_failed),
+        has_unknown_finish: choices.iter().filter_map(Choice::finish).any(|reason| finish_reason(reason).is_none()),
         is_reply: choices.iter().any(|choice| choice.message.is_some() || choice.finish().is_some()),
         is_only_usage: choices.is_empty() && completion.usage.is_some(),
         billing: completion.billing(),
@@ -157,15 +163,52 @@ pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
     })
 }
 
-/// Turns a reply, or a stream's events one by one, into the steps of its first choice.
+fn mentions(reason: &str, words: &[&str]) -> bool {
+    let reason = reason.to_ascii_lowercase();
+    words.iter().any(|word| reason.contains(word))
+}
+
+/// Vendors invent finish reasons freely, so this goes by the words in them.
+fn means_failure(reason: &str) -> bool {
+    const WORDS: [&str; 11] = [
+        "error",
+        "fail",
+        "malformed",
+        "abort",
+        "cancel",
+        "timeout",
+        "insufficient",
+        "unexpected",
+        "overload",
+        "interrupt",
+        "invalid",
+    ];
+    reason != "stop" && mentions(reason, &WORDS)
+}
+
+/// `None` for a reason that we do not know.
+fn finish_reason(reason: &str) -> Option<FinishReason> {
+    Some(match reason {
+        "stop" => FinishReason::Stop,
+        _ if mentions(reason, &["filter", "safety", "recitation", "prohibited", "blocklist", "spii", "refusal"]) => {
+            FinishReason::ContentFilter
+        }
+        _ if mentions(reason, &["tool_call", "tool_use", "function_call"]) => FinishReason::ToolCalls,
+        _ if mentions(reason, &["length", "max_token", "context"]) => FinishReason::Length,
+        _ if mentions(reason, &["stop", "eos", "end", "complete"]) => FinishReason::Other(reason.into()),
+        _ => return None,
+    })
+}
+
+/// Turns a reply, or a stream's events one by one, into the deltas of its first choice.
 #[derive(Debug, Default)]
 pub(crate) struct Decoder {
     /// The answer's id, once it has started.
     id: Option<String>,
-    /// The provider's index and id for each tool call so far.
-    calls: Vec<(Option<u64>, String)>,
-    /// The same for a call whose id came by itself, ahead of its name.
-    announced: Option<(Option<u64>, String)>,
+    numbers: CallNumbers,
+    /// For each of `numbers`, its index among the calls that have begun. An id that comes by itself begins none.
+    indexes: Vec<Option<usize>>,
+    calls: usize,
 }
 
 impl Decoder {
@@ -200,48 +243,48 @@ impl Decoder {
             }
         }
         say(Delta::Refusal, text(message.refusal)?);
-        items(&message.tool_calls).iter().try_for_each(|call| self.call(call).map(|step| out.extend(step)))
+        items(&message.tool_calls).iter().try_for_each(|call| self.call(call, out))
     }
 
-    /// Numbers the calls from 0, also where a provider leaves `index` out or gives every call the same one.
-    fn call(&mut self, call: &Call) -> serde_json::Result<Option<Delta>> {
-        let (function, stated) = (call.function.as_ref(), call.index);
+    fn call(&mut self, call: &Call, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
+        let function = call.function.as_ref().or(call.custom.as_ref());
+        let name = text(function.and_then(|function| function.name))?;
         let arguments = match function.and_then(|function| function.arguments) {
             Some(object) if !is_string(&object) => object.get().into(),
             arguments => text(arguments)?,
         };
-        let (id, name) = (text(call.id)?, text(function.and_then(|function| function.name))?);
-        let announced = self.announced.take_if(|(index, _)| *index == stated).filter(|_| id.is_empty());
-        let id = announced.map_or(id, |(_, id)| id);
-        let continues = |(index, known): &(Option<u64>, String)| match &*id {
-            "" => name.is_empty() && (stated.is_none() || *index == stated),
-            id => *index == stated && known == id,
-        };
-        if let Some(index) = self.calls.iter().rposition(continues) {
-            return Ok(Some(Delta::Tool { index, call: ToolCall { arguments, ..ToolCall::default() } }));
+        let number = self.numbers.number(call.index, &text(call.id)?, &name)?;
+        self.indexes.resize(self.numbers.len(), None);
+        out.extend(call.extra_content.and_then(thought_signature));
+        if self.indexes[number].is_none() && !(name.is_empty() && arguments.is_empty()) {
+            let index = self.calls;
+            self.calls += 1;
+            self.indexes[number] = Some(index);
+            // A result can only be paired with a call that has an id.
+            let id = match self.numbers.id(number) {
+                "" => format!("{}_{index}", self.id.as_deref().unwrap_or_default()),
+                id => id.into(),
+            };
+            let kind = if call.custom.is_some() { ToolKind::Custom } else { ToolKind::Function };
+            out.extend([Delta::Call { index, call: CallStart { kind, ..CallStart::function(id, name) } }]);
         }
-        if name.is_empty() && arguments.is_empty() {
-            self.announced = Some((stated, id));
-            return Ok(None);
+        if let Some(index) = self.indexes[number].filter(|_| !arguments.is_empty()) {
+            out.extend([Delta::Arguments { index, text: arguments }]);
         }
-        let index = self.calls.len();
-        room_for_call(index)?;
-        self.calls.push((stated, id.clone()));
-        // A result can only be paired with a call that has an id.
-        let id = if id.is_empty() { format!("{}_{index}", self.id.as_deref().unwrap_or_default()) } else { id };
-        Ok(Some(Delta::Tool { index, call: ToolCall { id, name, arguments } }))
+        Ok(())
     }
 
     fn finish_reason(&self, reason: &str) -> FinishReason {
-        match reason {
-            "tool_calls" | "function_call" => FinishReason::ToolCalls,
-            "stop" if !self.calls.is_empty() => FinishReason::ToolCalls,
-            "stop" => FinishReason::Stop,
-            "length" | "model_length" => FinishReason::Length,
-            "content_filter" => FinishReason::ContentFilter,
-            other => FinishReason::Other(other.into()),
+        match finish_reason(reason) {
+            Some(FinishReason::Stop) if self.calls > 0 => FinishReason::ToolCalls,
+            known => known.unwrap_or_else(|| FinishReason::Other(reason.into())),
         }
     }
+}
+
+fn thought_signature(extra_content: &RawValue) -> Option<Delta> {
+    let extra: serde_json::Value = serde_json::from_str(extra_content.get()).ok()?;
+    Some(Delta::State(State::ThoughtSignature(extra["google"]["thought_signature"].as_str()?.into())))
 }
 
 #[cfg(test)]

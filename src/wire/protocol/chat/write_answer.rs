@@ -3,133 +3,210 @@
 use bytes::Bytes;
 
 use crate::{
-    types::{FinishReason, ToolCall, Usage},
-    wire::{
-        Answer, Delta,
-        json::{Fields, quoted},
-        sse,
-    },
+    types::{FinishReason, Usage},
+    wire::{Answer, Delta, conversation::ToolKind, json::Writer, protocol::AnswerOptions, sse, state::State},
 };
 
-fn message(answer: &Answer) -> Fields {
-    let calls: Vec<String> = answer.tool_calls.iter().map(|call| tool_call(Fields::new(), call)).collect();
-    let content = if answer.text.is_empty() && !calls.is_empty() { "null".into() } else { quoted(&answer.text) };
-    Fields::new().with("role", r#""assistant""#).with("content", &content).with_any_list("tool_calls", &calls)
+fn write_message(answer: &Answer, out: &mut Writer) {
+    out.key("role").escaped("assistant");
+    if answer.text.is_empty() && !answer.tool_calls.is_empty() {
+        out.key("content").raw("null");
+    } else {
+        out.key("content").text(&answer.text);
+    }
+    if !answer.tool_calls.is_empty() {
+        out.key("tool_calls").array(|out| {
+            for (call, kind) in answer.tool_calls.iter().zip(&answer.tool_kinds) {
+                out.object(|out| write_call(*kind, &call.id, &call.name, &call.arguments, out));
+            }
+        });
+    }
 }
 
 /// An answer as an assistant's turn in a later request.
 pub(crate) fn turn(answer: &Answer) -> Bytes {
-    message(answer).end().into()
+    Writer::to_string(|out| out.object(|out| write_message(answer, out))).into()
 }
 
-fn tool_call(fields: Fields, call: &ToolCall) -> String {
-    let function = Fields::new().with("name", &quoted(&call.name)).with("arguments", &quoted(&call.arguments));
-    fields.with("id", &quoted(&call.id)).with("type", r#""function""#).with("function", &function.end()).end()
+/// A call's `type`, which also names the object that describes it, and the field for its arguments.
+fn call_fields(kind: ToolKind) -> (&'static str, &'static str) {
+    if kind == ToolKind::Custom { ("custom", "input") } else { ("function", "arguments") }
 }
 
-fn head(id: &str, object: &str, created: u64, model: &str) -> Fields {
-    Fields::new()
-        .with("id", &quoted(id))
-        .with("object", object)
-        .with("created", &created.to_string())
-        .with("model", &quoted(model))
+fn write_call(kind: ToolKind, id: &str, name: &str, arguments: &str, out: &mut Writer) {
+    let (kind, arguments_field) = call_fields(kind);
+    out.key("id").text(id);
+    out.key("type").escaped(kind);
+    out.key(kind).object(|out| {
+        out.key("name").text(name);
+        out.key(arguments_field).text(arguments);
+    });
 }
 
-fn finish_reason(reason: &FinishReason) -> String {
-    quoted(match reason {
-        FinishReason::Stop => "stop",
+/// Chat Completions has no standard place for a signature. This is OpenRouter's, which many clients send back.
+fn write_signature(index: usize, signature: &str, out: &mut Writer) {
+    out.typed("reasoning.encrypted", |out| {
+        out.key("index").number(index as u64);
+        out.key("data").text(signature);
+    });
+}
+
+fn write_head(id: &str, object: &str, created: u64, model: &str, out: &mut Writer) {
+    out.key("id").text(id);
+    out.key("object").escaped(object);
+    out.key("created").number(created);
+    out.key("model").text(model);
+}
+
+fn finish_reason(reason: &FinishReason) -> &'static str {
+    match reason {
+        FinishReason::Stop | FinishReason::Other(_) => "stop",
         FinishReason::Length => "length",
         FinishReason::ToolCalls => "tool_calls",
         FinishReason::ContentFilter => "content_filter",
-        FinishReason::Other(reason) => reason,
-    })
+    }
 }
 
-fn counts(usage: &Usage) -> String {
-    let Usage { input_tokens, cached_tokens, cache_write_tokens, output_tokens, reasoning_tokens } = usage;
-    let of_input = format!(r#"{{"cached_tokens":{cached_tokens},"cache_write_tokens":{cache_write_tokens}}}"#);
-    let totals = Fields::new()
-        .with("prompt_tokens", &input_tokens.to_string())
-        .with("completion_tokens", &output_tokens.to_string());
-    let totals =
-        totals.with("total_tokens", &usage.total_tokens().to_string()).with("prompt_tokens_details", &of_input);
-    totals.with("completion_tokens_details", &format!(r#"{{"reasoning_tokens":{reasoning_tokens}}}"#)).end()
+fn write_usage(usage: &Usage, out: &mut Writer) {
+    out.key("usage").object(|out| {
+        out.key("prompt_tokens").number(usage.input_tokens);
+        out.key("completion_tokens").number(usage.output_tokens);
+        out.key("total_tokens").number(usage.total_tokens());
+        out.key("prompt_tokens_details").object(|out| {
+            out.key("cached_tokens").number(usage.cached_tokens);
+            out.key("cache_write_tokens").number(usage.cache_write_tokens);
+        });
+        out.key("completion_tokens_details").object(|out| out.key("reasoning_tokens").number(usage.reasoning_tokens));
+    });
 }
 
-/// `created` is the Unix time.
-pub(crate) fn reply(answer: &Answer, created: u64) -> Bytes {
-    let if_any = |text: &str| (!text.is_empty()).then(|| quoted(text));
-    let message = message(answer)
-        .with_any("reasoning_content", if_any(&answer.reasoning))
-        .with_any("refusal", if_any(&answer.refusal));
-    let finish = finish_reason(answer.finish.as_ref().unwrap_or(&FinishReason::Stop));
-    let choice = Fields::new().with("index", "0").with("message", &message.end()).with("finish_reason", &finish);
-    let head = head(&answer.id, r#""chat.completion""#, created, &answer.model);
-    head.with_list("choices", &[choice.end()]).with_any("usage", answer.usage.as_ref().map(counts)).end().into()
+pub(crate) fn reply(answer: &Answer, options: &AnswerOptions) -> Bytes {
+    let write_choice = |out: &mut Writer| {
+        out.key("index").number(0);
+        out.key("message").object(|out| {
+            write_message(answer, out);
+            for (field, text) in [("reasoning_content", &answer.reasoning), ("refusal", &answer.refusal)] {
+                if !text.is_empty() {
+                    out.key(field).text(text);
+                }
+            }
+            if !answer.signatures.is_empty() {
+                out.key("reasoning_details").array(|out| {
+                    answer.signatures.iter().enumerate().for_each(|(index, one)| write_signature(index, one, out));
+                });
+            }
+        });
+        out.key("finish_reason").escaped(answer.finish.as_ref().map_or("stop", finish_reason));
+    };
+    let completion = Writer::to_string(|out| {
+        out.object(|out| {
+            write_head(&answer.id, "chat.completion", options.unix_time, &answer.model, out);
+            out.key("choices").array(|out| out.object(write_choice));
+            answer.usage.iter().for_each(|usage| write_usage(usage, out));
+        });
+    });
+    completion.into()
 }
 
-/// Writes steps as the events of one stream.
+/// Writes deltas as the events of one stream.
 #[derive(Debug, Default)]
 pub(crate) struct Encoder {
-    /// How every chunk begins, up to its `choices`.
-    opening: String,
+    options: AnswerOptions,
+    /// The fields that every chunk begins with, as JSON text.
+    head: String,
     has_started: bool,
-    created: u64,
-    shows_usage: bool,
-    calls: usize,
+    tool_kinds: Vec<ToolKind>,
+    signatures: usize,
     usage: Option<Usage>,
 }
 
-fn opening(id: &str, created: u64, model: &str) -> String {
-    head(id, r#""chat.completion.chunk""#, created, model).up_to("choices")
-}
-
 impl Encoder {
-    /// `created` is the Unix time.
-    pub fn new(created: u64, shows_usage: bool) -> Self {
-        Self { opening: opening("", created, ""), created, shows_usage, ..Self::default() }
+    pub fn new(options: AnswerOptions) -> Self {
+        let mut encoder = Self { options, ..Self::default() };
+        encoder.set_head("", "");
+        encoder
     }
 
     /// Goes on with a stream that the caller has seen the start of.
-    pub fn resuming(self, id: &str, model: &str) -> Self {
-        Self { opening: opening(id, self.created, model), has_started: true, ..self }
+    pub fn resuming(mut self, id: &str, model: &str) -> Self {
+        self.set_head(id, model);
+        Self { has_started: true, ..self }
+    }
+
+    fn set_head(&mut self, id: &str, model: &str) {
+        self.head =
+            Writer::to_string(|out| write_head(id, "chat.completion.chunk", self.options.unix_time, model, out));
     }
 
     pub fn encode(&mut self, delta: Delta, out: &mut Vec<u8>) {
-        let (fields, last_value) = match delta {
-            Delta::Start { .. } if self.has_started => return,
-            Delta::Start { id, model } => {
-                (self.opening, self.has_started) = (opening(&id, self.created, &model), true);
-                (r#""role":"assistant","content":"#, quoted(""))
+        match delta {
+            Delta::Start { id, model } if !self.has_started => {
+                self.has_started = true;
+                self.set_head(&id, &model);
+                self.chunk(None, out, |out| out.raw(r#""role":"assistant","content":"""#));
             }
-            Delta::Text(text) => (r#""content":"#, quoted(&text)),
-            Delta::Reasoning(text) => (r#""reasoning_content":"#, quoted(&text)),
-            Delta::Refusal(text) => (r#""refusal":"#, quoted(&text)),
-            Delta::Tool { index, call } => (r#""tool_calls":"#, ["[", &self.call(index, &call), "]"].concat()),
-            Delta::Finish(reason) => return self.chunk(["", ""], &finish_reason(&reason), out),
-            Delta::Usage(usage) => return self.usage = Some(usage),
-        };
-        self.chunk([fields, &last_value], "null", out);
+            Delta::Text(text) => self.chunk(None, out, |out| out.key("content").text(&text)),
+            Delta::Reasoning(text) => self.chunk(None, out, |out| out.key("reasoning_content").text(&text)),
+            Delta::Refusal(text) => self.chunk(None, out, |out| out.key("refusal").text(&text)),
+            Delta::State(State::Signature(signature)) => {
+                self.chunk(None, out, |out| {
+                    out.key("reasoning_details").array(|out| write_signature(self.signatures, &signature, out));
+                });
+                self.signatures += 1;
+            }
+            Delta::Call { index, call } => {
+                self.tool_kinds.push(call.kind);
+                self.call_chunk(index, out, |out| write_call(call.kind, &call.id, &call.name, "", out));
+            }
+            Delta::Arguments { index, text } => {
+                let (kind, field) = call_fields(self.tool_kinds.get(index).copied().unwrap_or_default());
+                self.call_chunk(index, out, |out| out.key(kind).object(|out| out.key(field).text(&text)));
+            }
+            Delta::Finish(reason) => self.chunk(Some(finish_reason(&reason)), out, |_| {}),
+            Delta::Usage(usage) => self.usage = Some(usage),
+            Delta::Start { .. } | Delta::State(_) | Delta::Summary(_) => {}
+        }
     }
 
     pub fn end(&mut self, out: &mut Vec<u8>) {
-        if let Some(usage) = self.usage.filter(|_| self.shows_usage) {
-            sse::write(out, "", [&self.opening, r#"[],"usage":"#, &counts(&usage), "}"]);
+        if let Some(usage) = self.usage.filter(|_| self.options.shows_usage) {
+            self.event(out, |out| {
+                out.key("choices").raw("[]");
+                write_usage(&usage, out);
+            });
         }
-        sse::write(out, "", ["[DONE]"]);
+        sse::write(out, "", |out| out.raw("[DONE]"));
     }
 
-    fn call(&mut self, index: usize, call: &ToolCall) -> String {
-        let numbered = Fields::new().with("index", &index.to_string());
-        if index < self.calls {
-            return numbered.with("function", &Fields::new().with("arguments", &quoted(&call.arguments)).end()).end();
-        }
-        self.calls = index + 1;
-        tool_call(numbered, call)
+    fn call_chunk(&self, index: usize, out: &mut Vec<u8>, fields: impl FnOnce(&mut Writer)) {
+        self.chunk(None, out, |out| {
+            out.key("tool_calls").array(|out| {
+                out.object(|out| {
+                    out.key("index").number(index as u64);
+                    fields(out);
+                });
+            });
+        });
     }
 
-    fn chunk(&self, [fields, last_value]: [&str; 2], finish: &str, out: &mut Vec<u8>) {
-        let choice = [r#"[{"index":0,"delta":{"#, fields, last_value, r#"},"finish_reason":"#, finish, "}]}"];
-        sse::write(out, "", [&*self.opening].into_iter().chain(choice));
+    fn chunk(&self, finish: Option<&str>, out: &mut Vec<u8>, delta: impl FnOnce(&mut Writer)) {
+        let write_choice = |out: &mut Writer| {
+            out.key("index").raw("0");
+            out.key("delta").object(delta);
+            match finish {
+                Some(reason) => out.key("finish_reason").escaped(reason),
+                None => out.key("finish_reason").raw("null"),
+            }
+        };
+        self.event(out, |out| out.key("choices").array(|out| out.object(write_choice)));
+    }
+
+    fn event(&self, out: &mut Vec<u8>, fields: impl FnOnce(&mut Writer)) {
+        sse::write(out, "", |out| {
+            out.object(|out| {
+                out.raw(&self.head);
+                fields(out);
+            });
+        });
     }
 }

@@ -1,9 +1,13 @@
 //! Anthropic's Messages.
 
 mod read_answer;
+mod read_request;
 mod write_answer;
+mod write_request;
 
-pub(crate) use read_answer::Decoder;
-pub(crate) use read_answer::summarize;
-pub(crate) use write_answer::Encoder;
-pub(crate) use write_answer::{OUR_SIGNATURE, reply};
+pub(crate) use self::{
+    read_answer::{Decoder, summarize},
+    read_request::read_request,
+    write_answer::{Encoder, reply},
+    write_request::write_request,
+};

@@ -1,9 +1,9 @@
 //! Reads replies and stream events. Kinds of event and block that we do not know are passed over.
 
-use serde::{Deserialize, de::Error};
+use serde::Deserialize;
 
 use crate::{
-    types::{FinishReason, ToolCall},
+    types::FinishReason,
     wire::{
         Billing, Delta,
         json::{
@@ -11,7 +11,8 @@ use crate::{
             bounded::{Bounded, items},
             parse, text,
         },
-        protocol::answer::{Slots, Summary, label, room_for_call},
+        protocol::answer::{CallStart, Slots, Summary, label, room_for_call},
+        state::State,
     },
 };
 
@@ -41,6 +42,8 @@ struct Block<'a> {
     kind: Option<Text<'a>>,
     text: Raw<'a>,
     thinking: Raw<'a>,
+    signature: Raw<'a>,
+    data: Raw<'a>,
     partial_json: Raw<'a>,
     id: Raw<'a>,
     name: Raw<'a>,
@@ -67,6 +70,12 @@ impl<'a> Frame<'a> {
         block.text.or(block.thinking).or(block.partial_json).or(block.name)
     }
 
+    /// Whether it shows that the model is thinking, even if the thoughts are hidden.
+    fn is_thinking(&self) -> bool {
+        let kind = self.delta.as_ref().or(self.content_block.as_ref()).and_then(|block| block.kind.as_ref());
+        kind.is_some_and(|kind| matches!(&*kind.0, "thinking_delta" | "signature_delta" | "redacted_thinking"))
+    }
+
     fn slots(&self) -> Slots<'a> {
         let is_plain = self.kind() == "content_block_delta"
             && self.content_block.is_none()
@@ -79,10 +88,10 @@ impl<'a> Frame<'a> {
 pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
     let frame: Frame = parse(data)?;
     Ok(Summary {
-        content: frame.piece().map_or(0, |piece| piece.get().len().saturating_sub(2)),
+        content: frame.piece().map_or(0, |piece| piece.get().len().saturating_sub(2)).max(frame.is_thinking().into()),
         finishes: frame.stop_reason().is_some().into(),
         is_end: frame.kind() == "message_stop",
-        is_error: frame.error.is_some() || frame.kind() == "error",
+        is_error: frame.error.is_some() || frame.kind() == "error" || frame.stop_reason().is_some_and(means_failure),
         is_reply: frame.content.is_some(),
         billing: frame.billing(),
         slots: frame.slots(),
@@ -94,6 +103,8 @@ pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
 pub(crate) struct Decoder {
     /// For each tool call: its block's index, and the arguments to give if no fragment of them comes.
     calls: Vec<(Option<u64>, Option<String>)>,
+    /// The open block's signature so far.
+    signature: String,
     billing: Option<Billing>,
 }
 
@@ -114,7 +125,7 @@ impl Decoder {
             self.end_block(frame.index, out);
         }
         if let Some(reason) = frame.stop_reason() {
-            out.extend([Delta::Finish(finish_reason(reason)?)]);
+            out.extend([Delta::Finish(finish_reason(reason))]);
         }
         if let Some(billing) = frame.billing() {
             out.extend([Delta::Usage(self.billing.insert(billing.after(self.billing)).usage)]);
@@ -123,39 +134,53 @@ impl Decoder {
     }
 
     fn block(&mut self, at: Option<u64>, block: &Block, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
-        let (thought, said, fragment) = (text(block.thinking)?, text(block.text)?, text(block.partial_json)?);
+        let thought = text(block.thinking)?;
+        let said = text(block.text)?;
+        let fragment = text(block.partial_json)?;
         out.extend((!thought.is_empty()).then_some(Delta::Reasoning(thought)));
         out.extend((!said.is_empty()).then_some(Delta::Text(said)));
-        if block.kind.as_ref().is_some_and(|kind| kind.0 == "tool_use") {
-            room_for_call(self.calls.len())?;
-            let call = ToolCall { id: text(block.id)?, name: text(block.name)?, arguments: String::new() };
-            out.extend([Delta::Tool { index: self.calls.len(), call }]);
-            self.calls.push((at, Some(block.input.map_or("{}", |input| input.get()).into())));
-        } else if let Some(index) =
-            self.calls.iter().rposition(|(block, _)| *block == at).filter(|_| !fragment.is_empty())
-        {
-            self.calls[index].1 = None;
-            out.extend([Delta::Tool { index, call: ToolCall { arguments: fragment, ..ToolCall::default() } }]);
+        match block.kind.as_ref().map_or("", |kind| &kind.0) {
+            "thinking" | "signature_delta" => self.signature += &text(block.signature)?,
+            "redacted_thinking" => out.extend([Delta::State(State::Redacted(text(block.data)?))]),
+            "tool_use" => {
+                room_for_call(self.calls.len())?;
+                let call = CallStart::function(text(block.id)?, text(block.name)?);
+                out.extend([Delta::Call { index: self.calls.len(), call }]);
+                self.calls.push((at, Some(block.input.map_or("{}", |input| input.get()).into())));
+            }
+            _ if let Some(index) = self.call_at(at).filter(|_| !fragment.is_empty()) => {
+                self.calls[index].1 = None;
+                out.extend([Delta::Arguments { index, text: fragment }]);
+            }
+            _ => {}
         }
         Ok(())
     }
 
+    fn call_at(&self, at: Option<u64>) -> Option<usize> {
+        self.calls.iter().rposition(|(block, _)| *block == at)
+    }
+
     fn end_block(&mut self, at: Option<u64>, out: &mut impl Extend<Delta>) {
-        if let Some(index) = self.calls.iter().rposition(|(block, _)| *block == at) {
-            let whole = self.calls[index].1.take();
-            out.extend(
-                whole.map(|arguments| Delta::Tool { index, call: ToolCall { arguments, ..ToolCall::default() } }),
-            );
+        if !self.signature.is_empty() {
+            out.extend([Delta::State(State::Signature(std::mem::take(&mut self.signature)))]);
+        }
+        if let Some(index) = self.call_at(at) {
+            out.extend(self.calls[index].1.take().map(|text| Delta::Arguments { index, text }));
         }
     }
 }
 
-fn finish_reason(reason: &str) -> serde_json::Result<FinishReason> {
-    Ok(match reason {
-        "max_tokens" | "model_context_window_exceeded" => FinishReason::Length,
+/// Such as `schema_enforcement_failed`, whose output must be thrown away.
+fn means_failure(reason: &str) -> bool {
+    reason.contains("fail") || reason.contains("error")
+}
+
+fn finish_reason(reason: &str) -> FinishReason {
+    match reason {
+        "max_tokens" | "model_context_window_exceeded" | "server_timeout" => FinishReason::Length,
         "tool_use" => FinishReason::ToolCalls,
         "refusal" => FinishReason::ContentFilter,
-        "schema_enforcement_failed" => return Err(serde_json::Error::custom("the output broke its schema")),
         _ => FinishReason::Stop,
-    })
+    }
 }

@@ -1,11 +1,13 @@
 //! Finds what a request names that only one provider holds.
 
+mod history;
+
 use std::sync::LazyLock;
 
-use memchr::memmem::Finder;
+use memchr::memmem::{self, Finder};
 
-use super::Object;
-use super::json::bounded::Bounded;
+pub(crate) use self::history::{History, Links, StoredTurn, final_response, is_our_id};
+use super::{Object, json::bounded::Bounded};
 use crate::types::Api;
 
 static FILE_ID: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""file_id""#));
@@ -20,6 +22,10 @@ pub(crate) struct Stored {
 
 impl Stored {
     pub const RESPONSES: &str = "responses";
+
+    pub fn response(id: String) -> Self {
+        Self { collection: Some(Self::RESPONSES), id }
+    }
 
     /// The first such thing in a request. Any others must be held by the same provider.
     pub(crate) fn named_in(api: Api, body: &Object) -> Option<Self> {
@@ -46,17 +52,15 @@ impl Stored {
             }
             Api::Responses => {
                 let in_tools = |name| {
+                    memmem::find(body.raw("tools")?, str::as_bytes(name))?;
                     body.children("tools")
                         .find_map(|tool| tool.get(name).or_else(|| tool.get::<Bounded<String>>(name)?.last().cloned()))
                 };
-                let reference =
-                    || body.children("input").find(|item| item.raw("type") == Some(br#""item_reference""#))?.get("id");
-                (id_of("previous_response_id").map(|id| at(Self::RESPONSES, id)))
-                    .or_else(|| id_of("conversation").map(|id| at("conversations", id)))
+                (id_of("conversation").map(|id| at("conversations", id)))
                     .or_else(|| file().map(|id| at("files", id)))
                     .or_else(|| in_tools("vector_store_ids").map(|id| at("vector_stores", id)))
                     .or_else(|| in_tools("container").map(|id| at("containers", id)))
-                    .or_else(|| id_of("prompt").or_else(reference).map(|id| Self { collection: None, id }))
+                    .or_else(|| id_of("prompt").map(|id| Self { collection: None, id }))
             }
         }
     }
