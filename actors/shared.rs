@@ -1,4 +1,4 @@
-//! The little that all threads share. Everything else belongs to one actor.
+//! The little state that all threads share. Everything else belongs to one actor.
 
 use std::sync::{
     Arc, Mutex,
@@ -10,27 +10,29 @@ use rand::{SeedableRng, rngs::SmallRng};
 
 use super::Router;
 use crate::{
+    cluster::Cluster,
     config::{Config, ConfigError, Settings},
-    policy::{Allowance, Purse},
-    store::{Buffers, Cache, Conversations, Ledger, Pins, lock, today},
+    policy::{
+        provider::DailyBudget,
+        request::{RetryBudget, RetryBudgets},
+    },
+    store::{Cache, Conversations, Ledger, MemoryBudget, StickyMap, lock, today},
     telemetry::Telemetry,
-    types::{RedisStatus, Usd},
+    types::{Error, Usd},
 };
 
-pub(crate) struct Shared {
-    pub(super) retries: Mutex<Allowance>,
-    pub(super) hedges: Mutex<Allowance>,
-    /// The budget of all providers together.
-    pub(super) purse: Mutex<Purse>,
-    pub(super) ledger: Ledger,
-    pub(super) cache: Option<Arc<Cache>>,
-    /// Who holds each recent response or file. One that is forgotten is found again by asking.
-    pub(super) pins: Pins,
-    pub(super) conversations: Conversations,
-    #[cfg(feature = "redis")]
-    pub(super) redis: Option<super::sharing::Sharing>,
-    pub(super) telemetry: Telemetry,
-    pub buffers: Buffers,
+pub(super) struct Shared {
+    pub retry_budgets: Mutex<RetryBudgets>,
+    /// `daily_usd`, which covers all providers together.
+    pub total_budget: Mutex<DailyBudget>,
+    pub ledger: Ledger,
+    pub cache: Option<Arc<Cache>>,
+    /// Which provider holds each recent response or file. One that is forgotten is found again by asking.
+    pub holders: StickyMap,
+    pub conversations: Conversations,
+    pub cluster: Cluster,
+    pub telemetry: Telemetry,
+    pub memory: MemoryBudget,
     routers: Mutex<Vec<Addr<Router>>>,
     rng: Mutex<SmallRng>,
     serial: AtomicU64,
@@ -38,32 +40,29 @@ pub(crate) struct Shared {
     is_stopping: AtomicBool,
 }
 
+fn hedge_share(config: &Config) -> f64 {
+    config.hedge.as_ref().map_or(0.0, |hedge| hedge.budget)
+}
+
 impl Shared {
-    pub(super) fn new(settings: &Settings, rng: SmallRng) -> Result<Self, ConfigError> {
+    pub fn new(settings: &Settings, rng: SmallRng) -> Result<Self, ConfigError> {
         let config = &settings.config;
         let ledger = Ledger::open(config.ledger_path().as_deref())?;
-        let purse = Purse::new(config.budget.daily_usd.map(Usd::from_dollars), today(), ledger.spent(today(), None));
-        #[allow(unused_mut)]
-        let mut conversations = Conversations::new(&config.conversations);
-        #[cfg(feature = "redis")]
-        let redis = super::sharing::Sharing::new(settings)?;
-        #[cfg(feature = "redis")]
-        if let Some(redis) = redis.as_ref().filter(|_| config.conversations.share) {
-            conversations.shared =
-                Some(crate::store::redis::SharedCopies::new(redis.server.clone(), config.conversations.clone()));
-        }
+        let daily_limit = config.budget.daily_usd.map(Usd::from_dollars);
+        let cluster = Cluster::start(settings)?;
         Ok(Self {
-            conversations,
-            retries: Allowance::for_retries(config.retry.budget).into(),
-            hedges: Allowance::for_hedges(config.hedge.as_ref().map_or(0.0, |hedge| hedge.budget)).into(),
-            purse: purse.into(),
+            retry_budgets: Mutex::new(RetryBudgets {
+                retries: RetryBudget::for_retries(config.retry.budget),
+                hedges: RetryBudget::for_hedges(hedge_share(config)),
+            }),
+            total_budget: DailyBudget::new(daily_limit, today(), ledger.spent(today(), None)).into(),
             ledger,
             cache: config.cache.clone().map(|rules| Arc::new(Cache::new(rules))),
-            pins: Pins::default(),
-            #[cfg(feature = "redis")]
-            redis,
+            holders: StickyMap::default(),
+            conversations: Conversations::new(&config.conversations, cluster.copies(config)),
+            cluster,
             telemetry: Telemetry::default(),
-            buffers: Buffers::new(config.queue.max_buffered),
+            memory: MemoryBudget::new(config.queue.max_buffered),
             routers: Mutex::default(),
             rng: rng.into(),
             serial: AtomicU64::new(0),
@@ -72,62 +71,64 @@ impl Shared {
         })
     }
 
-    pub(super) fn reconfigure(&self, config: &Config) {
-        lock(&self.retries).set_share(config.retry.budget);
-        lock(&self.hedges).set_share(config.hedge.as_ref().map_or(0.0, |hedge| hedge.budget));
-        lock(&self.purse).set_limit(config.budget.daily_usd.map(Usd::from_dollars));
+    pub fn reconfigure(&self, config: &Config) {
+        lock(&self.total_budget).set_limit(config.budget.daily_usd.map(Usd::from_dollars));
+        let mut budgets = lock(&self.retry_budgets);
+        budgets.retries.set_share(config.retry.budget);
+        budgets.hedges.set_share(hedge_share(config));
     }
 
-    pub(super) fn redis_status(&self) -> Option<RedisStatus> {
-        #[cfg(feature = "redis")]
-        return self.redis.as_ref().map(|redis| redis.quota.status());
-        #[cfg(not(feature = "redis"))]
-        None
-    }
-
-    /// Makes a Router known, and gives it randomness of its own.
-    pub(super) fn enrol(&self, router: Addr<Router>) -> SmallRng {
+    /// Registers a Router, and gives it a source of randomness.
+    pub fn register(&self, router: Addr<Router>) -> SmallRng {
         lock(&self.routers).push(router);
         SmallRng::from_rng(&mut *lock(&self.rng))
     }
 
     /// The Routers whose threads still run.
-    pub(super) fn routers(&self) -> Vec<Addr<Router>> {
+    pub fn routers(&self) -> Vec<Addr<Router>> {
         let mut routers = lock(&self.routers);
         routers.retain(Addr::connected);
         routers.clone()
     }
 
-    /// Counts a request in and gives it its number, unless a shutdown has begun.
-    pub(super) fn begin_request(self: &Arc<Self>) -> Option<Running> {
+    /// A number that has not been given out before, and is larger than all that have.
+    pub fn next_serial(&self) -> u64 {
+        self.serial.fetch_add(1, SeqCst)
+    }
+
+    /// Counts a request as running, unless a shutdown has begun.
+    pub fn begin_request(self: &Arc<Self>) -> Result<RunningRequest, Error> {
         // Counted first, so that a shutdown either sees the request or is seen by it.
         self.running.fetch_add(1, SeqCst);
-        let running = Running { serial: self.serial.fetch_add(1, SeqCst), shared: self.clone() };
-        (!self.is_stopping()).then_some(running)
+        let running = RunningRequest(self.clone());
+        if self.is_stopping() { Err(Error::shutting_down()) } else { Ok(running) }
     }
 
     pub fn is_stopping(&self) -> bool {
         self.is_stopping.load(SeqCst)
     }
 
-    /// Whether this call is the one that began the shutdown.
-    pub(super) fn begin_shutdown(&self) -> bool {
+    /// Returns false if a shutdown had begun already.
+    pub fn begin_shutdown(&self) -> bool {
         !self.is_stopping.swap(true, SeqCst)
     }
 
-    pub(super) fn running(&self) -> u64 {
+    pub fn running(&self) -> u64 {
         self.running.load(SeqCst)
     }
 }
 
-/// A request that a shutdown must wait for.
-pub(super) struct Running {
-    pub serial: u64,
-    pub shared: Arc<Shared>,
+/// A shutdown waits, for up to `drain`, until every one of these has been dropped.
+pub(super) struct RunningRequest(Arc<Shared>);
+
+impl RunningRequest {
+    pub fn shared(&self) -> &Shared {
+        &self.0
+    }
 }
 
-impl Drop for Running {
+impl Drop for RunningRequest {
     fn drop(&mut self) {
-        self.shared.running.fetch_sub(1, SeqCst);
+        self.0.running.fetch_sub(1, SeqCst);
     }
 }

@@ -19,9 +19,12 @@
 
 #[path = "../actors/mod.rs"]
 mod actors;
+mod api;
+mod blocking;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+mod cluster;
 pub mod config;
 #[cfg(feature = "gateway")]
 pub mod gateway;
@@ -36,9 +39,10 @@ mod upstream;
 mod wire;
 
 pub use actix::Addr;
-pub use actors::{
+pub use actors::Router;
+pub use api::{
     Complete, CompleteStream, CountTokens, Drain, Embed, Embeddings, Enable, Events, GetCostReport, GetMetrics,
-    GetStatus, Reconfigure, Reply, ReplyStream, ResetBreaker, Router, Shutdown, SseStream, StoredResponse, StreamEvent,
+    GetStatus, Reconfigure, Reply, ReplyStream, ResetBreaker, Shutdown, SseStream, StoredResponse, StreamEvent,
     Subscribe, SubscribeRecipient, TokenCount,
 };
 #[doc(inline)]
@@ -51,7 +55,7 @@ pub use types::{
 };
 #[cfg(feature = "redis")]
 pub use {
-    actors::{GetJob, Submit},
+    api::{GetJob, Submit},
     types::{Job, JobState},
 };
 

@@ -6,7 +6,7 @@ use actix::Addr;
 use actix_rt::{Arbiter, System};
 
 use crate::{
-    actors::{Prepared, Router, Supervisor, Wiring},
+    actors::{Router, Supervisor, SystemHandle, ValidatedConfig},
     config::{Config, ConfigError},
 };
 
@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Understudy {
     router: Addr<Router>,
-    pub(crate) wiring: Wiring,
+    system: SystemHandle,
 }
 
 impl Understudy {
@@ -23,16 +23,16 @@ impl Understudy {
     /// Inside an actix `System` they run on the calling thread. Anywhere else, as in a plain tokio program, they
     /// get a thread of their own.
     pub fn start(config: Config) -> Result<Self, ConfigError> {
-        let prepared = Prepared::new(config, rand::make_rng())?;
+        let launch = Self::prepare(config)?;
         if is_actix_thread() {
-            return Ok(Self::launch(prepared));
+            return Ok(launch());
         }
         let (sender, started) = mpsc::channel();
         let run = move || {
             System::new().block_on(async {
-                let system = Self::launch(prepared);
-                let stopped = system.wiring.stopped();
-                let _ = sender.send(system);
+                let understudy = launch();
+                let stopped = understudy.system.stopped();
+                let _ = sender.send(understudy);
                 stopped.await;
                 // The reply to a `Shutdown` message is still to be sent from this thread.
                 tokio::time::sleep(std::time::Duration::from_millis(50)).await;
@@ -44,9 +44,13 @@ impl Understudy {
         started.recv().map_err(|error| no_thread(&error))
     }
 
-    pub(crate) fn launch(prepared: Prepared) -> Self {
-        let (router, wiring) = Supervisor::launch(prepared);
-        Self { router, wiring }
+    /// Does all of a start that can fail. The result starts the actors on the thread that calls it.
+    pub(crate) fn prepare(config: Config) -> Result<impl FnOnce() -> Self + Send + use<>, ConfigError> {
+        let launch = Supervisor::prepare(config, rand::make_rng())?;
+        Ok(move || {
+            let (router, system) = launch();
+            Self { router, system }
+        })
     }
 
     /// The Router to send messages to, from any thread.
@@ -59,12 +63,19 @@ impl Understudy {
     /// Call it once for each worker: in actix-web's `HttpServer::new` closure, or on an `Arbiter`. Health, limits and
     /// budgets stay shared. On a thread that actix does not run, this is the same as [`router`](Self::router).
     pub fn worker_router(&self) -> Addr<Router> {
-        if is_actix_thread() { Router::launch(self.wiring.clone()) } else { self.router() }
+        if is_actix_thread() { Router::launch(self.system.clone()) } else { self.router() }
     }
 
     /// Does what the [`Shutdown`](crate::Shutdown) message does.
     pub async fn shutdown(&self) {
-        self.wiring.shut_down().await;
+        self.system.shut_down().await;
+    }
+}
+
+impl Config {
+    /// Makes every check that [`Understudy::start`] would make of the settings. It starts, writes and locks nothing.
+    pub fn validate(&self) -> Result<(), ConfigError> {
+        ValidatedConfig::new(self.clone())?.check_stores()
     }
 }
 

@@ -1,8 +1,10 @@
-//! The Provider actor: the one owner of a provider's health, breaker, limits, queue and spend.
+//! The Provider actor: the one owner of a provider's health, breakers, limits, queue and spend.
 //!
-//! The rules are in [`Account`]. This actor gives it a mailbox and a timer. No body ever passes through here.
+//! The rules are in [`ProviderState`]. This actor gives them a mailbox and a timer. No body ever passes through here.
 
 mod handle;
+mod permit;
+mod spend;
 
 use std::{
     sync::Arc,
@@ -10,185 +12,224 @@ use std::{
 };
 
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, MessageResult, SpawnHandle};
-use actix_http::{Method, header::HeaderMap};
 use tokio::sync::oneshot;
 
-pub(super) use self::handle::{Admit, Handle, Outcome, Ping, Progress, Republish, Standing, Steer, Waiter};
-use self::handle::{GetProviderStatus, Pong};
+use self::spend::Spend;
+pub(super) use self::{
+    handle::ProviderHandle,
+    permit::{Permit, RacePermit},
+};
 use super::{
-    Shared, Supervisor, contained, now,
-    permit::{Permit, RaceSlot},
-    router::HealthChanged,
-    spend::Spend,
-    supervisor::{Stop, Suspect},
+    Supervisor, catch_panic,
+    messages::{
+        Admin, Admit, CheckHealth, ClusterUpdate, GetProviderStatus, HealthChanged, Outcome, Ping, PingResult,
+        Progress, Republish, Stop, Waiter,
+    },
+    now,
+    shared::Shared,
 };
 use crate::{
     config::Settings,
-    policy::{Account, Action, Refusal, Report, Ticket},
-    types::{BreakerState, Delivery, Event, Failure, Health, Purpose, Usage, Verdict},
-    upstream::{Client, Destination, Remote},
+    policy::{
+        Grant, Refusal,
+        provider::{Action, BudgetLevel, HealthSnapshot, ProviderState, RaceResult, Report},
+    },
+    types::{Attempt, BreakerState, Event, Health, Verdict},
+    upstream::Connector,
 };
 
+/// How often a retired Provider looks whether any request still knows of it.
+const RETIREMENT_POLL_INTERVAL: Duration = Duration::from_secs(1);
+
 pub(super) struct Provider {
-    handle: Arc<Handle>,
+    handle: Arc<ProviderHandle>,
     shared: Arc<Shared>,
     supervisor: Addr<Supervisor>,
-    account: Account<Waiter, oneshot::Sender<RaceSlot>>,
+    state: ProviderState<Waiter, oneshot::Sender<RacePermit>>,
     spend: Spend,
     timer: Option<(Instant, SpawnHandle)>,
-    published: Standing,
-    condition: (Health, BreakerState),
+    /// What the Routers were last told.
+    published: HealthSnapshot,
+    /// What subscribers were last told.
+    announced: (Health, BreakerState),
     is_pinging: bool,
-    last_pong: Result<(), Option<u16>>,
+    last_ping: Result<(), Option<u16>>,
 }
 
 impl Actor for Provider {
     type Context = Context<Self>;
+
+    fn stopped(&mut self, _: &mut Context<Self>) {
+        // The Routers keep nothing for a healthy provider.
+        self.publish(HealthSnapshot::default());
+    }
 }
 
 impl Provider {
+    /// Starts a Provider on this thread.
     pub fn launch(
-        remote: Remote,
+        connector: Connector,
         settings: &Arc<Settings>,
         shared: Arc<Shared>,
         supervisor: Addr<Supervisor>,
-    ) -> Arc<Handle> {
-        let (context, endpoint) = (super::unbounded_context(), remote.endpoint.clone());
-        let handle = Handle::new(remote, context.address());
-        context.run(Self {
+    ) -> Arc<ProviderHandle> {
+        let actor = super::unbounded_context();
+        let handle = ProviderHandle::new(shared.next_serial(), connector, actor.address());
+        actor.run(Self {
             handle: handle.clone(),
-            account: Account::new(settings.clone(), endpoint.clone(), now()),
-            spend: Spend::new(shared.clone(), settings, endpoint),
+            state: ProviderState::new(settings.clone(), handle.settings().clone(), now()),
+            spend: Spend::new(shared.clone(), settings.clone(), handle.settings().clone()),
             shared,
             supervisor,
             timer: None,
-            published: Standing::default(),
-            condition: Default::default(),
+            published: HealthSnapshot::default(),
+            announced: Default::default(),
             is_pinging: false,
-            last_pong: Ok(()),
+            last_ping: Ok(()),
         });
         handle
     }
 
-    fn step(&mut self, context: &mut Context<Self>, change: impl FnOnce(&mut Self, Instant)) {
+    /// Makes a change, and then does whatever has become due.
+    fn update(&mut self, actor: &mut Context<Self>, change: impl FnOnce(&mut Self, Instant)) {
         let now = now();
-        contained(|| change(self, now));
-        self.catch_up(context, now);
+        catch_panic(|| change(self, now));
+        while self.state.wake_at().is_some_and(|at| at <= now) && catch_panic(|| self.tick(now)).is_some() {}
+        self.handle.set_in_flight(self.state.in_flight());
+        self.set_timer(actor, now);
     }
 
-    /// Does whatever a change or the time has made due, and sets the timer for what comes next.
-    fn catch_up(&mut self, context: &mut Context<Self>, now: Instant) {
-        while self.account.wake_at().is_some_and(|at| at <= now) {
-            let ticked = contained(|| {
-                self.account.tick(now).into_iter().for_each(|action| self.perform(action, now));
-                self.publish(now);
-            });
-            if ticked.is_none() {
-                break;
-            }
-        }
-        self.handle.set_in_flight(self.account.in_flight());
-        if let Some(at) = self.account.wake_at().filter(|at| self.timer.is_none_or(|(set_for, _)| *at < set_for)) {
-            let timer = context.run_later(at.saturating_duration_since(now), |provider, context| {
-                provider.timer = None;
-                provider.catch_up(context, super::now());
-            });
-            if let Some((_, later)) = self.timer.replace((at, timer)) {
-                context.cancel_future(later);
-            }
+    fn set_timer(&mut self, actor: &mut Context<Self>, now: Instant) {
+        let is_earlier = |at: &Instant| self.timer.is_none_or(|(set_for, _)| *at < set_for);
+        let Some(at) = self.state.wake_at().filter(is_earlier) else { return };
+        let timer = actor.run_later(at.saturating_duration_since(now), |provider, actor| {
+            provider.timer = None;
+            provider.update(actor, |_, _| {});
+        });
+        if let Some((_, later)) = self.timer.replace((at, timer)) {
+            actor.cancel_future(later);
         }
     }
 
-    fn perform(&mut self, action: Action<Waiter, oneshot::Sender<RaceSlot>>, now: Instant) {
+    fn tick(&mut self, now: Instant) {
+        for action in self.state.tick(now) {
+            self.perform(action, now);
+        }
+        let snapshot = self.state.snapshot(now);
+        if snapshot != self.published {
+            self.publish(snapshot);
+        }
+        let health = self.state.health(now);
+        let breaker = self.state.breaker();
+        if self.announced != (health, breaker) {
+            self.announced = (health, breaker);
+            self.emit(Event::HealthChanged { provider: self.name(), health, breaker, reason: self.state.reason(now) });
+        }
+    }
+
+    fn perform(&mut self, action: Action<Waiter, oneshot::Sender<RacePermit>>, now: Instant) {
         match action {
             Action::Answer(waiter, answer) => {
-                let permit = answer.and_then(|ticket| self.permit(ticket, &waiter, now));
-                // If the caller has left, the permit is dropped and so comes back.
+                let permit = answer.and_then(|grant| self.permit(grant, &waiter, now));
+                // If the request has left, the permit is dropped, and so returned.
                 let _ = waiter.reply.send(permit);
             }
-            Action::Probe(ticket) => {
-                let reservation = self.spend.quote_probe(&ticket.model, now);
-                self.supervisor.do_send(Suspect(Permit::new(self.handle.clone(), ticket, reservation, Purpose::Probe)));
+            Action::Probe(grant) => {
+                // No budget stops a probe: it costs next to nothing, and an outage must be able to end.
+                let tariff = self.spend.tariff(&grant.model, now);
+                self.supervisor.do_send(CheckHealth::Probe(Permit::new(self.handle.clone(), grant, tariff)));
             }
-            Action::Stalled(model, reason) => self.emit(Event::Stalled { provider: self.name(), model, reason }),
-            Action::Race(model, entrant) => {
-                let _ = entrant.send(RaceSlot { provider: self.handle.clone(), model, was_won: false });
+            Action::Stalled { model, evidence } => {
+                self.emit(Event::Stalled { provider: self.name(), model, reason: evidence });
+            }
+            Action::Race { model, watcher, reason } => {
+                let _ = watcher.send(RacePermit {
+                    provider: self.handle.clone(),
+                    model,
+                    reason,
+                    result: RaceResult::Undecided,
+                });
             }
         }
     }
 
-    /// Adds the money to a ticket. A budget may have run out while its request waited.
-    fn permit(&mut self, ticket: Ticket, waiter: &Waiter, now: Instant) -> Result<Box<Permit>, Refusal> {
-        let mut reservation =
-            self.spend.quote(&ticket.model, &ticket.reserved, waiter.committed, now).inspect_err(|_| {
-                let failure = Some(Failure::new(Verdict::Abandoned, Delivery::Unsent, "over budget"));
-                self.account.report(
-                    &ticket,
-                    &Report { failure, usage: Usage::default(), took: None, answered_after: None, rest: None, at: now },
-                    now,
-                );
-            })?;
-        self.spend.reserve(&mut reservation);
-        Ok(Permit::new(self.handle.clone(), ticket, reservation, waiter.purpose))
+    /// Reserves the money for a grant. A budget may have run out while its request waited.
+    fn permit(&mut self, grant: Grant, waiter: &Waiter, now: Instant) -> Result<Box<Permit>, Refusal> {
+        let tariff = self.spend.tariff(&grant.model, now);
+        match self.spend.quote(&tariff, &grant.reserved, waiter.committed, now) {
+            Ok(amount) => {
+                let mut permit = Permit::new(self.handle.clone(), grant, tariff);
+                permit.reserved = amount;
+                permit.committed_today = self.spend.reserve(amount);
+                Ok(permit)
+            }
+            Err(refusal) => {
+                self.state.on_attempt_ended(&grant, &Report::unused(now), now);
+                Err(refusal)
+            }
+        }
     }
 
-    /// Tells the other routers of a rest that this call brought.
-    #[cfg(feature = "redis")]
-    fn share_rest(&self, Outcome { ticket, report, .. }: &Outcome, now: Instant) {
+    fn on_outcome(&mut self, outcome: Outcome, now: Instant) {
+        let Outcome { grant, reserved, report, attempt } = outcome;
+        self.state.on_attempt_ended(&grant, &report, now);
+        self.spend.settle(reserved, attempt.as_ref());
         let is_throttled = report.failure.as_ref().is_some_and(|failure| failure.verdict == Verdict::Throttled);
-        if let Some(redis) = self.shared.redis.as_ref().filter(|_| is_throttled || report.rest.is_some())
-            && let Some(until) = self.account.rest_of(&ticket.model, now)
+        if (is_throttled || report.cooldown.is_some())
+            && let Some(until) = self.state.cooldown_end(&grant.model, now)
         {
-            redis.quota.note_rest(&self.handle.endpoint().name, &ticket.model, until);
+            self.shared.cluster.share_cooldown(&self.name(), &grant.model, until);
+        }
+        if let Some(attempt) = attempt.filter(|_| !grant.is_probe()) {
+            self.announce_attempt(attempt, &report);
         }
     }
 
-    fn publish(&mut self, now: Instant) {
-        let standing = self.account.standing(now);
-        if standing != self.published {
-            self.published = standing;
-            self.republish();
+    fn announce_attempt(&self, attempt: Attempt, report: &Report) {
+        if let Some(latency) = report.answered_after {
+            self.handle.record_latency(latency);
         }
-        let (health, breaker) = self.account.condition(now);
-        if std::mem::replace(&mut self.condition, (health, breaker)) != (health, breaker) {
-            self.emit(Event::HealthChanged {
-                provider: self.name(),
-                health,
-                breaker,
-                reason: self.account.reason(now),
-            });
+        if attempt.verdict == Verdict::Throttled {
+            let hint = report.failure.as_ref().and_then(|failure| failure.retry_after);
+            self.emit(Event::Throttled { provider: self.name(), model: attempt.model.clone(), hint });
         }
+        if attempt.verdict.is_failure() {
+            self.emit(Event::AttemptFailed(attempt));
+        }
+    }
+
+    fn publish(&mut self, health: HealthSnapshot) {
+        for router in self.shared.routers() {
+            router.do_send(HealthChanged { provider: self.handle.id, health: health.clone() });
+        }
+        self.published = health;
     }
 
     fn name(&self) -> Arc<str> {
-        self.handle.endpoint().name.clone()
+        self.handle.settings().name.clone()
     }
 
-    /// A subscriber that panics must not cost the waiters whose answers are still to be sent.
+    /// A `tracing` subscriber that panics must not cost the waiters whose answers are still to be sent.
     fn emit(&self, event: Event) {
-        contained(|| self.shared.telemetry.emit(event));
-    }
-
-    fn republish(&self) {
-        for router in self.shared.routers() {
-            router.do_send(HealthChanged(self.name(), self.published.clone()));
-        }
+        catch_panic(|| self.shared.telemetry.emit(event));
     }
 }
 
 impl Handler<Admit> for Provider {
     type Result = ();
 
-    fn handle(&mut self, Admit(ask, waiter): Admit, context: &mut Context<Self>) {
-        self.step(context, |provider, now| {
-            // Nobody should queue for a provider that they cannot pay.
-            let usage = ask.waits_until.map(|_| provider.account.reservation(&ask, now));
-            let answer = match usage.map(|usage| provider.spend.quote(&ask.model, &usage, waiter.committed, now)) {
-                Some(Err(refusal)) => Some((waiter, Err(refusal))),
-                _ => provider.account.admit(ask, waiter, now),
-            };
-            if let Some((waiter, answer)) = answer {
-                provider.perform(Action::Answer(waiter, answer), now);
+    fn handle(&mut self, Admit(request, waiter): Admit, actor: &mut Context<Self>) {
+        self.update(actor, |provider, now| {
+            // No request should queue for a provider that it cannot pay.
+            if request.terms.queues_until.is_some() {
+                let usage = provider.state.reservation(&request, now);
+                let tariff = provider.spend.tariff(&request.model, now);
+                if let Err(refusal) = provider.spend.quote(&tariff, &usage, waiter.committed, now) {
+                    return provider.perform(Action::Answer(waiter, Err(refusal)), now);
+                }
+            }
+            if let Some(answer) = provider.state.admit(request, waiter, now) {
+                provider.perform(answer, now);
             }
         });
     }
@@ -197,49 +238,40 @@ impl Handler<Admit> for Provider {
 impl Handler<Outcome> for Provider {
     type Result = ();
 
-    fn handle(&mut self, outcome: Outcome, context: &mut Context<Self>) {
-        self.step(context, |provider, now| {
-            provider.account.report(&outcome.ticket, &outcome.report, now);
-            #[cfg(feature = "redis")]
-            provider.share_rest(&outcome, now);
-            provider.spend.settle(outcome.reserved, outcome.call.as_ref());
-            let Some(call) = outcome.call.filter(|call| call.purpose != Purpose::Probe) else { return };
-            outcome.report.answered_after.inspect(|after| provider.handle.note_latency(*after));
-            if let Some(failure) = outcome.report.failure.filter(|failure| failure.verdict.is_failure()) {
-                if failure.verdict == Verdict::Throttled {
-                    provider.emit(Event::Throttled {
-                        provider: provider.name(),
-                        model: call.model.clone(),
-                        hint: failure.hint,
-                    });
-                }
-                provider.emit(Event::AttemptFailed(call));
-            }
-        });
+    fn handle(&mut self, outcome: Outcome, actor: &mut Context<Self>) {
+        self.update(actor, |provider, now| provider.on_outcome(outcome, now));
     }
 }
 
 impl Handler<Progress> for Provider {
     type Result = ();
 
-    fn handle(&mut self, progress: Progress, context: &mut Context<Self>) {
-        self.step(context, |provider, now| match progress {
-            Progress::LeftQueue(model, place) => provider.account.leave(&model, place, now),
-            Progress::Overruled(model) => provider.account.overruled(&model, now),
-            Progress::Began(ticket, first) => {
-                provider.account.stream_began(&ticket, &first, now);
-                provider.handle.note_latency(first.at - ticket.issued);
+    fn handle(&mut self, progress: Progress, actor: &mut Context<Self>) {
+        self.update(actor, |Self { state, handle, .. }, now| match progress {
+            Progress::LeftQueue(model, position) => state.leave_queue(&model, position, now),
+            Progress::FirstContent(grant, first) => {
+                state.on_first_content(&grant, &first, now);
+                handle.record_latency(first.at - grant.issued);
             }
-            Progress::Waiting(ticket, entrant) => provider.account.enter_race(&ticket, entrant, now),
-            Progress::RaceEnded { model, was_won } => provider.account.race_ended(&model, was_won, now),
-            #[cfg(feature = "redis")]
-            Progress::RestsElsewhere(model, until) => provider.account.rest(&model, until, now),
-            #[cfg(feature = "redis")]
-            Progress::SpentElsewhere(kind) => provider.spend.warn(Some(kind), crate::store::today()),
-            #[cfg(feature = "redis")]
-            Progress::Delayed(ticket, objector) => {
-                drop(provider.account.late_objection(&ticket, now).map(|refusal| objector.send(refusal)))
+            Progress::Watch(grant, watcher) => state.watch(&grant, watcher, now),
+            Progress::RaceEnded { model, reason, result } => state.on_race_ended(&model, reason, result, now),
+            Progress::Overruled(model) => state.on_overruled(&model, now),
+            Progress::Recheck(grant, reply) => {
+                if let Some(refusal) = state.recheck(&grant, now) {
+                    let _ = reply.send(refusal);
+                }
             }
+        });
+    }
+}
+
+impl Handler<ClusterUpdate> for Provider {
+    type Result = ();
+
+    fn handle(&mut self, update: ClusterUpdate, actor: &mut Context<Self>) {
+        self.update(actor, |provider, now| match update {
+            ClusterUpdate::Cooldown { model, until } => provider.state.cool_down(&model, until, now),
+            ClusterUpdate::BudgetSpent(kind) => provider.spend.warn(kind, BudgetLevel::Spent),
         });
     }
 }
@@ -248,30 +280,23 @@ impl Handler<Ping> for Provider {
     type Result = ();
 
     fn handle(&mut self, _: Ping, _: &mut Context<Self>) {
-        if let Some(path) =
-            self.handle.endpoint().preset.ping.filter(|_| !self.is_pinging && self.account.wants_ping(now()))
-        {
+        if self.handle.settings().preset.ping.is_some() && !self.is_pinging && self.state.wants_ping(now()) {
             self.is_pinging = true;
-            let (handle, to, held) =
-                (self.handle.clone(), Destination::Path(Method::GET, path.into()), self.shared.buffers.share());
-            actix_rt::spawn(async move {
-                let answer = Client::new(handle.remote.clone()).errand(to, &HeaderMap::new(), &[], held).await;
-                handle.tell(Pong(answer.map(drop).map_err(|failure| failure.status)));
-            });
+            self.supervisor.do_send(CheckHealth::Ping(self.handle.clone()));
         }
     }
 }
 
-impl Handler<Pong> for Provider {
+impl Handler<PingResult> for Provider {
     type Result = ();
 
-    fn handle(&mut self, Pong(pong): Pong, context: &mut Context<Self>) {
+    fn handle(&mut self, PingResult(result): PingResult, actor: &mut Context<Self>) {
         // A provider without a model list, or a key that may not read it, fails every ping alike.
-        let is_old_news =
-            std::mem::replace(&mut self.last_pong, pong) == pong && matches!(pong, Err(Some(400..=499 | 501)));
+        let is_expected = result == self.last_ping && matches!(result, Err(Some(400..=499 | 501)));
+        self.last_ping = result;
         self.is_pinging = false;
-        if pong.is_err() && !is_old_news {
-            self.step(context, |provider, now| provider.account.ping_failed(now));
+        if result.is_err() && !is_expected {
+            self.update(actor, |provider, now| provider.state.on_ping_failed(now));
         }
     }
 }
@@ -280,8 +305,8 @@ impl Handler<Republish> for Provider {
     type Result = ();
 
     fn handle(&mut self, _: Republish, _: &mut Context<Self>) {
-        if self.published != Standing::default() {
-            self.republish();
+        if self.published != HealthSnapshot::default() {
+            self.publish(self.published.clone());
         }
     }
 }
@@ -290,37 +315,35 @@ impl Handler<GetProviderStatus> for Provider {
     type Result = MessageResult<GetProviderStatus>;
 
     fn handle(&mut self, _: GetProviderStatus, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(contained(|| {
-            let mut status = self.account.status(now());
+        MessageResult(catch_panic(|| {
+            let mut status = self.state.status(now());
             self.spend.fill_in(&mut status, now());
             status
         }))
     }
 }
 
-impl Handler<Steer> for Provider {
+impl Handler<Admin> for Provider {
     type Result = ();
 
-    fn handle(&mut self, steer: Steer, context: &mut Context<Self>) {
-        if let Steer::Retire = steer {
-            context.run_interval(Duration::from_secs(1), |provider, context| {
+    fn handle(&mut self, admin: Admin, actor: &mut Context<Self>) {
+        if let Admin::Retire = admin {
+            actor.run_interval(RETIREMENT_POLL_INTERVAL, |provider, actor| {
                 if provider.handle.is_last() {
-                    context.stop();
+                    actor.stop();
                 }
             });
         }
-        self.step(context, |provider, now| match steer {
-            Steer::SetDrained(is_drained) => provider.account.set_drained(is_drained, now),
-            Steer::ResetBreakers => provider.account.reset_breakers(now),
-            Steer::Reconfigure(handle, settings) => {
-                if !handle.endpoint().is_same_account(provider.handle.endpoint()) {
-                    provider.account.reset_breakers(now);
-                }
-                provider.account.reconfigure(settings.clone(), handle.endpoint().clone(), now);
-                provider.spend.reconfigure(&settings, handle.endpoint().clone());
+        self.update(actor, |provider, now| match admin {
+            Admin::Drain => provider.state.drain(now),
+            Admin::Enable => provider.state.enable(now),
+            Admin::ResetBreakers => provider.state.reset_breakers(now),
+            Admin::Retire => provider.state.retire(),
+            Admin::Reconfigure(handle, settings) => {
+                provider.state.reconfigure(settings.clone(), handle.settings().clone(), now);
+                provider.spend.reconfigure(settings, handle.settings().clone());
                 provider.handle = handle;
             }
-            Steer::Retire => {}
         });
     }
 }
@@ -328,7 +351,7 @@ impl Handler<Steer> for Provider {
 impl Handler<Stop> for Provider {
     type Result = ();
 
-    fn handle(&mut self, _: Stop, context: &mut Context<Self>) {
-        context.stop();
+    fn handle(&mut self, _: Stop, actor: &mut Context<Self>) {
+        actor.stop();
     }
 }

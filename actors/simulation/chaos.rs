@@ -138,7 +138,7 @@ fn one_world(seed: u64) {
                 told.is_none_or(|told| told == report.total.cost_usd - report.probes.cost_usd),
                 "seed {seed}: {report:?}"
             );
-            assert_counts_agree(world, &ends, &steering::pending(&mut events), seed).await;
+            assert_counts_agree(world, &ends, &admin::pending(&mut events), seed).await;
             assert_recovers(world, count, seed).await;
         },
     );

@@ -35,7 +35,9 @@ fn keep_alives_hold_no_stream_open_for_ever() {
         let first =
             format!("data: {}\n\n", json!({"choices": [{"delta": {"content": "Hi"}, "finish_reason": finish}]}));
         World::run(&[""], "", async |world, [a, ..]| {
-            a.set(Behaviour::events([vec![first], vec![": waiting\n\n".into(); 999]].concat()).pace(secs(2.0)));
+            a.set_for_requests(
+                Behaviour::events([vec![first], vec![": waiting\n\n".into(); 999]].concat()).pace(secs(2.0)),
+            );
             let (began, (text, end)) = (Instant::now(), world.stream(hello().stream()).await);
             assert_eq!((&*text, end.is_ok(), began.elapsed().as_secs()), ("Hi", finish == "stop", seconds));
         });
@@ -170,22 +172,44 @@ fn a_cut_text_is_continued_as_one_stream() {
 }
 
 #[test]
-fn only_plain_text_is_continued_but_anything_can_restart() {
-    World::run(&["", ""], CONTINUE, async |world, [a, b, _]| {
+fn a_tool_call_or_structured_output_is_held_until_it_is_whole() {
+    World::run(&["tries = 3", ""], CONTINUE, async |world, [a, b, _]| {
         let call = Behaviour::tool_call("now", r#"{"zone":"UTC"}"#).pace(secs(0.1));
         a.script.queue([well().pace(secs(0.1)).cut_after(1), call.clone().cut_after(1), call.clone().cut_after(1)]);
+        let json = hello().field("response_format", json!({"type": "json_object"}));
+        assert_eq!(world.stream(json.stream()).await.0, "<continued by b>Hello from b");
         b.set(call);
-        for request in [hello().field("response_format", json!({"type": "json_object"})), hello()] {
-            assert_eq!(world.stream(request.stream()).await.1.unwrap_err().kind(), ErrorKind::Cut);
+        for (request, change) in
+            [(hello().stream(), "<continued by b>"), (hello().stream().restart_on_cut(), "<restarted by b>")]
+        {
+            let (text, reply) = world.stream(request).await;
+            assert_eq!((&*text, &*reply.unwrap().tool_calls()[0].arguments), (change, r#"{"zone":"UTC"}"#));
         }
-        let (text, reply) = world.stream(hello().stream().restart_on_cut()).await;
-        assert_eq!((&*text, &*reply.unwrap().tool_calls()[0].arguments), ("<restarted by b>", r#"{"zone":"UTC"}"#));
     });
 }
 
 #[test]
-fn a_stream_that_stalls_midway_is_taken_over_at_once_if_that_is_allowed() {
-    for (rest, expected, seconds) in [(CONTINUE, "Hello <continued by b>from b", 3.0), ("", "Hello ", 120.0)] {
+fn by_default_a_stream_cut_while_reasoning_is_answered_whole_in_every_protocol() {
+    let thought = format!("data: {}\n\n", json!({"choices": [{"delta": {"reasoning_content": "Hm"}}]}));
+    let body = r#"{"model": "chat", "max_tokens": 99, "messages": [{"role": "user", "content": "Hi"}]}"#;
+    let responses = Complete::from_responses_json(r#"{"model": "chat", "input": "Hi"}"#);
+    for request in [hello(), Complete::from_messages_json(body), responses] {
+        World::run(&["", ""], "", async |world, [a, b, _]| {
+            for (fake, chat) in [(a, Behaviour::events([thought.clone()])), (b, well())] {
+                let no_endpoint = Behaviour::error(404, "not found");
+                fake.script.respond_with(move |received| {
+                    if received.path.ends_with("/responses") { no_endpoint.clone() } else { chat.clone() }
+                });
+            }
+            let (text, reply) = world.stream(request.stream()).await;
+            assert_eq!((&*text, reply.unwrap().reasoning()), ("<continued by b>Hello from b", "Hm"));
+        });
+    }
+}
+
+#[test]
+fn a_stream_that_stalls_midway_is_taken_over_at_once_or_else_ended_soon() {
+    for (rest, expected, seconds) in [(CONTINUE, "Hello <continued by b>from b", 3.0), ("", "Hello ", 10.0)] {
         World::run(&["", ""], rest, async |world, [a, ..]| {
             world.warm_up().await;
             a.set(Behaviour::hang());

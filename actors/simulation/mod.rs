@@ -1,12 +1,14 @@
 //! The real actors, client and fake provider on a paused clock, joined by pipes in place of sockets. Minutes pass in
 //! microseconds, and every time is exact.
 
+mod admin;
 mod chaos;
 mod failover;
 mod hangs;
 mod limits;
 mod money;
-mod steering;
+mod operations;
+mod reloads;
 
 use std::{cell::Cell, io, rc::Rc, sync::Arc, time::Duration};
 
@@ -15,7 +17,7 @@ use futures_util::future::join_all;
 use rand::{SeedableRng, rngs::SmallRng};
 use tokio::time::{Instant, sleep};
 
-use super::{Prepared, Supervisor};
+use super::Supervisor;
 use crate::{
     Complete, CompleteStream, Config, Error, GetStatus, ProviderStatus, Reply, Router, StreamEvent,
     testing::{Behaviour, Received, Script, serve},
@@ -109,9 +111,9 @@ impl World {
         });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         tokio::task::LocalSet::new().block_on(&runtime, async {
-            let (router, wiring) = Supervisor::launch(Prepared::new(config, SmallRng::seed_from_u64(seed)).unwrap());
+            let (router, system) = Supervisor::prepare(config, SmallRng::seed_from_u64(seed)).unwrap()();
             test(&Self { router, fakes: fakes.clone() }, &fakes).await;
-            wiring.shut_down().await;
+            system.shut_down().await;
         });
     }
 

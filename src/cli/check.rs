@@ -2,29 +2,26 @@
 
 use std::{
     io::{self, Write},
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use actix::Addr;
-use actix_http::{Method, header::HeaderMap};
 use futures_util::future::join_all;
 use serde_json::json;
 
 use super::{Failure, SettingsFile, terminal::table};
 use crate::{
     Complete, Embed, Error, Router, Understudy, Verdict,
-    config::{Budget, Endpoint, Settings},
-    store::Buffers,
-    types::spoken,
-    upstream::{Client, Destination, Remote, Trust},
+    api::internal::PingProvider,
+    config::{Budget, Settings},
+    types::format_duration,
 };
 
 const DEADLINE: Duration = Duration::from_secs(60);
 const UNREACHABLE: &str = "check `base_url`, and that the server is running";
 
 pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
-    let Settings { mut config, endpoints } = Settings::new(file.load()?)?;
+    let Settings { mut config, providers } = Settings::new(file.load()?)?;
     // Each call must show one provider's own answer, and a running gateway may hold the ledger.
     (config.retry.max_attempts, config.cache, config.hedge, config.budget) = (1, None, None, Budget::default());
     (config.queue.outage_wait, config.health.probe) = (Duration::ZERO, false);
@@ -34,16 +31,17 @@ pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
     let router = Understudy::start(config)?.router();
     let mut rows = vec![["provider", "route", "model", "result"].map(String::from).to_vec()];
     let mut failures = 0;
-    let each_provider = endpoints.iter().map(async |endpoint| {
+    let each_provider = providers.iter().map(async |provider| {
         let mut results = Vec::new();
-        for (route, model) in &endpoint.models {
+        for (route, model) in &provider.models {
             results.push((
-                [&endpoint.name, route, model].map(ToString::to_string),
-                try_model(&router, &endpoint.name, route).await,
+                [&provider.name, route, model].map(ToString::to_string),
+                try_model(&router, &provider.name, route).await,
             ));
         }
         if results.is_empty() {
-            results.push(([&endpoint.name, "any", "any"].map(String::from), try_reaching(endpoint).await));
+            results
+                .push(([&provider.name, "any", "any"].map(String::from), try_reaching(&router, &provider.name).await));
         }
         results
     });
@@ -53,22 +51,19 @@ pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
     }
     io::stdout().write_all(table(&rows, 4).as_bytes())?;
     let serving = |route| {
-        endpoints.iter().filter(|endpoint| endpoint.models.is_empty() || endpoint.models.contains_key(route)).count()
+        providers.iter().filter(|provider| provider.models.is_empty() || provider.models.contains_key(route)).count()
     };
-    for route in endpoints.iter().flat_map(|endpoint| endpoint.models.keys()).filter(|route| serving(*route) == 1) {
+    for route in providers.iter().flat_map(|provider| provider.models.keys()).filter(|route| serving(*route) == 1) {
         eprintln!("warning: the route `{route}` has no backup");
     }
     (failures == 0).ok_or_else(|| Failure::Other(format!("{failures} of {} checks failed", rows.len() - 1)))
 }
 
 /// With no model to ask for, all that can be learned is whether anybody is there.
-async fn try_reaching(endpoint: &Arc<Endpoint>) -> Result<String, String> {
-    let remote = Remote::new(endpoint.clone(), &Trust::default()).map_err(|error| error.to_string())?;
-    let to = Destination::Path(Method::GET, endpoint.preset.ping.unwrap_or("/models").into());
-    match Client::new(remote.into()).errand(to, &HeaderMap::new(), &[], Buffers::new(usize::MAX).share()).await {
-        Err(failure) if failure.status.is_none() => Err(format!("{UNREACHABLE}: {}", failure.message())),
-        _ => Ok("reached, but not tried: it has no `models`".into()),
-    }
+async fn try_reaching(router: &Addr<Router>, provider: &str) -> Result<String, String> {
+    let pinged = router.send(PingProvider(provider.into())).await.map_err(|error| error.to_string())?;
+    pinged.map_err(|why| format!("{UNREACHABLE}: {why}"))?;
+    Ok("reached, but not tried: it has no `models`".into())
 }
 
 /// A plain answer, then a stream that carries on a tool loop which another vendor began.
@@ -82,10 +77,10 @@ async fn try_model(router: &Addr<Router>, provider: &str, route: &str) -> Result
             .map_err(Error::from)
             .flatten()
             .map_err(|error| cause(&error))?;
-        return Ok(format!("ok: embeddings in {}", spoken(began.elapsed())));
+        return Ok(format!("ok: embeddings in {}", format_duration(began.elapsed())));
     }
     router.send(hello()).await.map_err(Error::from).flatten().map_err(|error| cause(&error))?;
-    let plain = spoken(began.elapsed());
+    let plain = format_duration(began.elapsed());
 
     let call = json!({"id": "functions.now:0", "type": "function", "function": {"name": "now", "arguments": "{}"}});
     let turn = hello()

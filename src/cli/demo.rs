@@ -20,7 +20,7 @@ use crate::{
     config::Price,
     gateway::Gateway,
     testing::{Behaviour, FakeProvider},
-    types::spoken,
+    types::format_duration,
 };
 
 const REQUESTS_A_SECOND: u32 = 20;
@@ -77,7 +77,7 @@ pub(super) async fn run() -> Result<(), Failure> {
     }
     system.shutdown().await;
     let Seen { sent, lost, slowest_ever, .. } = *seen.borrow();
-    writeln!(out, "\n{sent} requests, {lost} lost. The slowest took {}.", spoken(slowest_ever))?;
+    writeln!(out, "\n{sent} requests, {lost} lost. The slowest took {}.", format_duration(slowest_ever))?;
     (lost == 0).ok_or_else(|| Failure::Other(format!("{lost} requests were lost")))
 }
 
@@ -100,7 +100,7 @@ pub(super) async fn serve(port: u16) -> Result<(), Failure> {
         };
         fakes.iter().find(|fake| fake.config().name == provider).map(|fake| fake.set(behaviour)).is_some()
     };
-    let (mut stop, gateway) = (stop_signals()?, Gateway::start_on(config, Some(Arc::new(stage))).await?);
+    let (mut stop, gateway) = (stop_signals()?, Gateway::start_with_demo(config, Some(Arc::new(stage))).await?);
     eprintln!("The demo is at http://{} until Ctrl-C.", gateway.address());
     let (router, mut clock) =
         (gateway.system().router(), tokio::time::interval(Duration::from_secs(1) / REQUESTS_A_SECOND));
@@ -139,7 +139,7 @@ fn line(second: u32, seen: &mut Seen, providers: &[ProviderStatus]) -> String {
     let ailing = providers.iter().find(|provider| provider.health != Health::Healthy);
     let reason = ailing.and_then(|provider| provider.reason.as_deref()?.split(':').next()).unwrap_or_default();
     let ([primary, backup], slowest) = (std::mem::take(&mut seen.answered), std::mem::take(&mut seen.slowest));
-    let slowest = if slowest.is_zero() { "-".into() } else { spoken(slowest) };
+    let slowest = if slowest.is_zero() { "-".into() } else { format_duration(slowest) };
     let line = format!(
         "{second:3} s {primary:7} {backup:7}  {breakers}{:7} {slowest:>8} {:5}  {reason}",
         seen.waiting, seen.lost

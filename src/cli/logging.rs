@@ -39,13 +39,13 @@ pub(super) fn start(format: LogFormat) -> Result<impl Sized, Failure> {
 /// OTLP over HTTP, if the standard variables name an endpoint.
 fn exporter() -> Result<Option<SdkTracerProvider>, Failure> {
     let read = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-    let endpoint = read("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or_else(|| read("OTEL_EXPORTER_OTLP_ENDPOINT"));
-    let Some(endpoint) =
-        endpoint.filter(|_| read("OTEL_SDK_DISABLED").is_none_or(|value| !value.eq_ignore_ascii_case("true")))
+    let provider = read("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or_else(|| read("OTEL_EXPORTER_OTLP_ENDPOINT"));
+    let Some(provider) =
+        provider.filter(|_| read("OTEL_SDK_DISABLED").is_none_or(|value| !value.eq_ignore_ascii_case("true")))
     else {
         return Ok(None);
     };
-    if !endpoint.starts_with("http://") {
+    if !provider.starts_with("http://") {
         return Err(Failure::Usage(
             "the OTLP endpoint must be plain http, as a collector beside the gateway offers".into(),
         ));

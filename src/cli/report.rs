@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::{Failure, SettingsFile, terminal::table};
-use crate::{Config, ConfigError, CostReport, Totals, Usd, store::Ledger, types::spoken};
+use crate::{Config, ConfigError, CostReport, Totals, Usd, store::Ledger, types::format_duration};
 
 pub(super) fn run(settings: &SettingsFile, as_json: bool) -> Result<(), Failure> {
     let config = Config::from_file(&settings.path)?;
@@ -55,6 +55,6 @@ fn row(labels: [&str; 3], totals: &Totals) -> Vec<String> {
         .map(String::from)
         .into_iter()
         .chain(counts.map(|count| count.to_string()))
-        .chain([cost, spoken(totals.mean_latency())])
+        .chain([cost, format_duration(totals.mean_latency())])
         .collect()
 }

@@ -10,7 +10,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use super::{Failure, SettingsFile, terminal::table};
-use crate::{Usd, types::spoken};
+use crate::{Usd, types::format_duration};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -74,7 +74,9 @@ fn gateway(arguments: &Arguments) -> Result<(String, Option<SecretString>), Fail
 
 fn describe(status: &Value) -> String {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let time = |value: &Value| value.as_f64().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map(spoken);
+    let time = |value: &Value| {
+        value.as_f64().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map(format_duration)
+    };
     let heading = ["provider", "health", "for", "breaker", "success", "p50", "running", "waiting", "today", "why"];
     let row = |provider: &Value| {
         let next_probe = time(&provider["next_probe_seconds"]).map_or_default(|time| format!("; next probe in {time}"));

@@ -1,10 +1,10 @@
 //! Settings, from TOML or built in code. `docs/settings.md` lists every one with its default.
 
-mod endpoint;
 mod error;
 mod key;
 mod presets;
 mod provider;
+mod provider_settings;
 mod proxy;
 mod redis;
 mod sections;
@@ -19,7 +19,6 @@ use std::{
 };
 
 pub use self::redis::Redis;
-pub(crate) use endpoint::Endpoint;
 pub use error::ConfigError;
 use error::Source;
 pub(crate) use key::Key;
@@ -27,6 +26,7 @@ pub(crate) use key::Key;
 pub(crate) use presets::PRESETS;
 pub(crate) use presets::{Feature, Preset, Reasoning, ResponsesSupport, ToolIds, TurnOrder};
 pub use provider::{Limits, OnLimit, ProviderConfig, ProviderTimeouts};
+pub(crate) use provider_settings::ProviderSettings;
 pub(crate) use proxy::Proxy;
 use secrecy::SecretString;
 pub use sections::{
@@ -130,11 +130,6 @@ impl Config {
     pub fn variables(mut self, variables: impl IntoIterator<Item = (String, String)>) -> Self {
         self.variables.extend(variables.into_iter().map(|(name, value)| (name, value.into())));
         self
-    }
-
-    /// Makes every check that a start would make of the settings, and starts nothing.
-    pub fn validate(&self) -> Result<(), ConfigError> {
-        Settings::new(self.clone()).map(drop)
     }
 
     /// The file that these settings came from, as it is now.

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
-    Config, ConfigError, Endpoint, HedgeAfter, Limits, Server, Timeouts,
+    Config, ConfigError, HedgeAfter, Limits, ProviderSettings, Server, Timeouts,
     error::{KEYS_STAY_OUT, looks_like_a_key},
     key,
 };
@@ -16,13 +16,13 @@ const LONGEST: Duration = Duration::from_hours(24 * 366);
 #[derive(Debug)]
 pub(crate) struct Settings {
     pub config: Config,
-    pub endpoints: Vec<Arc<Endpoint>>,
+    pub providers: Vec<Arc<ProviderSettings>>,
 }
 
 impl Settings {
     pub fn new(config: Config) -> Result<Self, ConfigError> {
-        let endpoints = check_sections(&config).and_then(|()| endpoints(&config));
-        Ok(Self { endpoints: endpoints.map_err(|error| config.locate(error))?, config })
+        let providers = check_sections(&config).and_then(|()| providers(&config));
+        Ok(Self { providers: providers.map_err(|error| config.locate(error))?, config })
     }
 
     /// Refuses a change to anything that is set up once, so that no reload is ever half applied.
@@ -30,7 +30,7 @@ impl Settings {
         let (new_config, old_config) = (&self.config, &old.config);
         let shared = |settings: &Self| {
             let each = settings
-                .endpoints
+                .providers
                 .iter()
                 .map(|one| (one.name.clone(), one.limits.clone(), one.model_limits.clone(), one.daily_budget));
             settings.config.redis.as_ref().map(|_| (each.collect::<Vec<_>>(), settings.config.budget.daily_usd))
@@ -57,8 +57,8 @@ impl Settings {
         })
     }
 
-    pub fn has_budget_over(&self, endpoint: &Endpoint) -> bool {
-        endpoint.daily_budget.is_some() || self.config.budget.daily_usd.or(self.config.budget.per_request_usd).is_some()
+    pub fn has_budget_over(&self, provider: &ProviderSettings) -> bool {
+        provider.daily_budget.is_some() || self.config.budget.daily_usd.or(self.config.budget.per_request_usd).is_some()
     }
 }
 
@@ -171,20 +171,20 @@ fn check_sections(config: &Config) -> Result<(), ConfigError> {
     })
 }
 
-fn endpoints(config: &Config) -> Result<Vec<Arc<Endpoint>>, ConfigError> {
+fn providers(config: &Config) -> Result<Vec<Arc<ProviderSettings>>, ConfigError> {
     if config.providers.is_empty() {
         let fix = "add a `[[provider]]` table with a `name` and a `base_url`";
         return Err(ConfigError::new("provider", "there is no provider").fix(fix));
     }
-    let mut endpoints: Vec<Arc<Endpoint>> = Vec::new();
+    let mut providers: Vec<Arc<ProviderSettings>> = Vec::new();
     for (index, provider) in config.providers.iter().enumerate() {
         let table = format!("provider.{index}");
-        let endpoint = Endpoint::new(provider, index, config).map_err(|error| error.under(&table))?;
-        if endpoints.iter().any(|other| other.name.eq_ignore_ascii_case(&endpoint.name)) {
-            let twice = ConfigError::new("name", format!("two providers are named `{}`", endpoint.name));
+        let checked = ProviderSettings::new(provider, index, config).map_err(|error| error.under(&table))?;
+        if providers.iter().any(|other| other.name.eq_ignore_ascii_case(&checked.name)) {
+            let twice = ConfigError::new("name", format!("two providers are named `{}`", checked.name));
             return Err(twice.fix("give each its own name").under(&table));
         }
-        endpoints.push(Arc::new(endpoint));
+        providers.push(Arc::new(checked));
     }
-    Ok(endpoints)
+    Ok(providers)
 }

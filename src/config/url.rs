@@ -53,8 +53,8 @@ impl BaseUrl {
             return Err(mistake("has a port that is not a number up to 65535"));
         }
         let path = uri.path().trim_end_matches('/');
-        let endpoints = ["/chat/completions", "/completions", "/embeddings", "/responses", "/messages", "/models"];
-        if let Some(ending) = endpoints.iter().find(|ending| path.to_lowercase().ends_with(*ending)) {
+        let providers = ["/chat/completions", "/completions", "/embeddings", "/responses", "/messages", "/models"];
+        if let Some(ending) = providers.iter().find(|ending| path.to_lowercase().ends_with(*ending)) {
             let fix = "remove that ending, since each endpoint's path is added to the URL";
             return Err(mistake(&format!("ends in `{ending}`")).fix(fix));
         }

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use tokio::time::{Instant, timeout_at};
 
-use super::respond::Problem;
-use crate::store::Buffers;
+use super::respond::HttpError;
+use crate::store::MemoryBudget;
 
 /// A body has this long, and a second more for each `SLOWEST_RATE` bytes that have come.
 const GRACE: Duration = Duration::from_secs(30);
@@ -18,35 +18,35 @@ const TRUST: usize = 32;
 
 pub(super) async fn read(
     request: &HttpRequest,
-    mut payload: Payload,
+    payload: &mut Payload,
     limit: usize,
-    buffers: &Buffers,
-) -> Result<Bytes, Problem> {
+    budget: &MemoryBudget,
+) -> Result<Bytes, HttpError> {
     let too_large =
-        || Problem::new(413, "request_too_large", format!("the body is larger than `max_body` ({limit} bytes)"));
+        || HttpError::new(413, "request_too_large", format!("the body is larger than `max_body` ({limit} bytes)"));
     let stated =
         request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
     if stated.is_some_and(|stated| stated > limit) {
         return Err(too_large());
     }
     if request.headers().get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
-        return Err(Problem::new(415, "unsupported_encoding", "send the body without a `Content-Encoding`"));
+        return Err(HttpError::new(415, "unsupported_encoding", "send the body without a `Content-Encoding`"));
     }
-    let (began, mut held, mut body) = (Instant::now(), buffers.share(), Vec::new());
+    let (began, mut memory, mut body) = (Instant::now(), budget.permit(), Vec::new());
     loop {
         let deadline = began + GRACE + Duration::from_secs((body.len() / SLOWEST_RATE) as u64);
         let chunk = match timeout_at(deadline, payload.next()).await {
             Ok(Some(Ok(chunk))) if body.is_empty() && Some(chunk.len()) == stated => return Ok(chunk),
             Ok(Some(Ok(chunk))) => chunk,
             Ok(None) => return Ok(body.into()),
-            Ok(Some(Err(_))) => return Err(Problem::new(400, "invalid_request", "the body broke off")),
-            Err(_) => return Err(Problem::new(408, "request_timeout", "the body came too slowly")),
+            Ok(Some(Err(_))) => return Err(HttpError::new(400, "invalid_request", "the body broke off")),
+            Err(_) => return Err(HttpError::new(408, "request_timeout", "the body came too slowly")),
         };
         if body.len() + chunk.len() > limit {
             return Err(too_large());
         }
-        if !held.grow(chunk.len()) {
-            return Err(Buffers::full().into());
+        if !memory.grow(chunk.len()) {
+            return Err(MemoryBudget::full().into());
         }
         if let Some(stated) = stated.filter(|_| body.len() + chunk.len() > body.capacity()) {
             body.reserve_exact(stated.min((body.len() + chunk.len()) * TRUST).saturating_sub(body.len()));

@@ -1,59 +1,50 @@
 //! A request for an answer: its headers become the message's options, and the reply becomes a body or a stream.
 
-use std::{
-    convert::Infallible,
-    pin::Pin,
-    task::{Context, Poll, ready},
-    time::Duration,
-};
-
 use actix::Addr;
 use actix_web::{
-    HttpRequest, HttpResponse, HttpResponseBuilder,
+    HttpResponse, HttpResponseBuilder,
     http::header::{self, HeaderMap, HeaderName, HeaderValue},
 };
 use bytes::Bytes;
-use futures_util::{FutureExt, Stream, StreamExt, future::ready as now_ready, stream};
-use tokio::time::{Instant, Sleep, sleep, timeout};
+use futures_util::{FutureExt, Stream, StreamExt, future::ready, stream};
+use tokio::time::timeout;
 
 use super::{
-    door::identity,
-    respond::{ATTEMPTS, JSON, PROVIDER, Problem, label_request_id},
+    auth::identity,
+    keep_alive::{self, KeptAlive},
+    respond::{ATTEMPTS, HttpError, JSON, PROVIDER, label_request_id},
+    routes::Incoming,
 };
 use crate::{
     Attempt, Cached, Complete, Error, Priority, Router,
+    api::ReplyForm,
+    blocking,
     config::parse_duration,
     types::Api,
-    wire::{self, protocol, sse},
+    wire::{self, protocol},
 };
 
-/// Proxies in front close a connection that is silent for much longer.
-const KEEP_ALIVE_AFTER: Duration = Duration::from_secs(15);
 const COST: HeaderName = HeaderName::from_static("x-understudy-cost-usd");
 
-pub(super) async fn answer(
-    router: &Addr<Router>,
-    api: Api,
-    request: &HttpRequest,
-    body: Bytes,
-) -> Result<HttpResponse, Problem> {
-    let (message, is_stream) = Complete::read(api, body)?;
-    let message = with_options(message, request.headers())?.query(request.query_string());
-    if is_stream && api != Api::Embeddings {
-        return Box::pin(stream(router, api, keep_alive(api, request.headers()), message)).await;
+pub(super) async fn answer(api: Api, mut incoming: Incoming) -> Result<HttpResponse, HttpError> {
+    let body = incoming.body().await?;
+    let (message, form) = blocking::run_sized(body.len(), move || Complete::parse(api, body)).await?;
+    let headers = incoming.request.headers();
+    let message = with_options(message, headers)?.query(incoming.request.query_string());
+    match form {
+        ReplyForm::Plain => plain(incoming.router(), message).await,
+        ReplyForm::Stream => {
+            Box::pin(stream(incoming.router(), api, keep_alive::event_for(api, headers), message)).await
+        }
     }
-    plain(router, message).await
 }
 
-pub(super) async fn compact(
-    router: &Addr<Router>,
-    request: &HttpRequest,
-    body: Bytes,
-) -> Result<HttpResponse, Problem> {
-    plain(router, with_options(Complete::from_responses_json(body).compact(), request.headers())?).await
+pub(super) async fn compact(mut incoming: Incoming) -> Result<HttpResponse, HttpError> {
+    let message = Complete::from_responses_json(incoming.body().await?).compact();
+    plain(incoming.router(), with_options(message, incoming.request.headers())?).await
 }
 
-async fn plain(router: &Addr<Router>, message: Complete) -> Result<HttpResponse, Problem> {
+async fn plain(router: &Addr<Router>, message: Complete) -> Result<HttpResponse, HttpError> {
     let reply = router.send(message).await??;
     let mut response = labelled(reply.provider(), reply.attempts(), reply.cached());
     if let Some(cost) = reply.cost().usd() {
@@ -63,14 +54,13 @@ async fn plain(router: &Addr<Router>, message: Complete) -> Result<HttpResponse,
 }
 
 pub(super) async fn count_tokens(
-    router: &Addr<Router>,
-    message: Complete,
-    headers: &HeaderMap,
-) -> Result<HttpResponse, Problem> {
-    let count = router.send(with_options(message, headers)?.count_tokens()).await??;
-    let estimated = ("x-understudy-estimated", count.is_estimate.to_string());
+    read: fn(Bytes) -> Complete,
+    mut incoming: Incoming,
+) -> Result<HttpResponse, HttpError> {
+    let message = with_options(read(incoming.body().await?), incoming.request.headers())?;
+    let count = incoming.router().send(message.count_tokens()).await??;
     Ok(HttpResponse::Ok()
-        .insert_header(estimated)
+        .insert_header(("x-understudy-estimated", count.is_estimate.to_string()))
         .json(serde_json::json!({"object": "response.input_tokens", "input_tokens": count.input_tokens})))
 }
 
@@ -133,30 +123,23 @@ fn labelled(provider: &str, attempts: &[Attempt], cached: Option<Cached>) -> Htt
     response
 }
 
-/// What keeps this caller waiting. Codex counts only events. OpenAI's SDKs count bytes, and refuse a stream whose
-/// first event is not `response.created`.
-fn keep_alive(api: Api, headers: &HeaderMap) -> Bytes {
-    let is_openai_sdk = api == Api::Responses && headers.contains_key("x-stainless-lang");
-    if is_openai_sdk { sse::COMMENT } else { protocol::keep_alive(api) }
-}
-
 async fn stream(
     router: &Addr<Router>,
     api: Api,
     keep_alive: Bytes,
     message: Complete,
-) -> Result<HttpResponse, Problem> {
+) -> Result<HttpResponse, HttpError> {
     let mut asked = Box::pin(router.send(message.stream()).map(|delivered| delivered?));
-    let Ok(begun) = timeout(KEEP_ALIVE_AFTER, &mut asked).await else {
+    let Ok(begun) = timeout(keep_alive::INTERVAL, &mut asked).await else {
         // The status can no longer wait for the outcome, so an error will have to be an event.
         let rest = asked.map(move |begun| match begun {
             Ok(stream) => stream.into_sse().left_stream(),
-            Err(error) => stream::once(now_ready(protocol::error_events(api, &error))).right_stream(),
+            Err(error) => stream::once(ready(protocol::error_events(api, &error))).right_stream(),
         });
         return Ok(events(
             HttpResponse::Ok(),
             keep_alive.clone(),
-            stream::once(now_ready(keep_alive)).chain(rest.flatten_stream()),
+            stream::once(ready(keep_alive)).chain(rest.flatten_stream()),
         ));
     };
     let stream = begun?;
@@ -173,28 +156,5 @@ fn events(
         .insert_header((header::CACHE_CONTROL, HeaderValue::from_static("no-cache")))
         // nginx would otherwise hold events back.
         .insert_header((HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no")))
-        .streaming(KeptAlive { events, keep_alive, silence: Box::pin(sleep(KEEP_ALIVE_AFTER)) })
-}
-
-/// Whole events, with a keep-alive between them after each long silence.
-struct KeptAlive<S> {
-    events: S,
-    keep_alive: Bytes,
-    silence: Pin<Box<Sleep>>,
-}
-
-impl<S: Stream<Item = Bytes> + Unpin> Stream for KeptAlive<S> {
-    type Item = Result<Bytes, Infallible>;
-
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let next = match self.events.poll_next_unpin(cx) {
-            Poll::Ready(next) => next,
-            Poll::Pending => {
-                ready!(self.silence.poll_unpin(cx));
-                Some(self.keep_alive.clone())
-            }
-        };
-        self.silence.as_mut().reset(Instant::now() + KEEP_ALIVE_AFTER);
-        Poll::Ready(next.map(Ok))
-    }
+        .streaming(KeptAlive::new(events, keep_alive))
 }

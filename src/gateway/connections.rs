@@ -26,7 +26,7 @@ impl Connections {
     }
 
     /// Further callers wait in the listener's backlog, which leaves a third of the descriptors for providers.
-    pub fn most(&self) -> usize {
+    pub fn max(&self) -> usize {
         self.descriptors / 3 * 2
     }
 

@@ -1,42 +1,51 @@
 //! `/v1/jobs`.
 
-use actix::Addr;
-use actix_web::{
-    HttpRequest, HttpResponse,
-    http::{Method, header::HeaderMap},
-};
-use bytes::Bytes;
+use std::time::Duration;
 
-use super::{completions::with_options, door::identity, respond::Problem};
-use crate::{Error, GetJob, Router, Submit, actors::Order, config::parse_duration};
+use actix_web::{HttpResponse, http::Method, web::Query};
+use serde::Deserialize;
 
-fn duration(name: &str, text: &str) -> Result<std::time::Duration, Error> {
-    let in_seconds = || text.parse().ok().map(std::time::Duration::from_secs);
-    parse_duration(text)
-        .or_else(in_seconds)
-        .ok_or_else(|| Error::invalid(format!("`{name}` must be a duration such as `30s`")))
+use super::{auth::identity, completions::with_options, respond::HttpError, routes::Incoming};
+use crate::{Error, GetJob, Submit, api::JobRequest, blocking, config::parse_duration};
+
+fn duration(name: &str, text: &str) -> Result<Duration, Error> {
+    let in_seconds = || text.parse().ok().map(Duration::from_secs);
+    let mistake = || Error::invalid(format!("`{name}` must be a duration such as `30s`"));
+    parse_duration(text).or_else(in_seconds).ok_or_else(mistake)
 }
 
-pub(super) async fn submit(router: &Addr<Router>, headers: &HeaderMap, body: Bytes) -> Result<HttpResponse, Problem> {
+pub(super) async fn submit(mut incoming: Incoming) -> Result<HttpResponse, HttpError> {
+    let body = incoming.body().await?;
+    let (_, job) = blocking::run_sized(body.len(), || JobRequest::from_line(body)).await;
+    let headers = incoming.request.headers();
     let header = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
-    let mut submit = Submit::new(with_options(Order::from_line(body).1?.message(), headers)?);
-    submit = header("idempotency-key").into_iter().fold(submit, Submit::idempotency_key);
+    let mut submit = Submit::new(with_options(job?.message(), headers)?);
+    if let Some(key) = header("idempotency-key") {
+        submit = submit.idempotency_key(key);
+    }
     if let Some(time) = header("x-understudy-expires-after") {
         submit = submit.expires_after(duration("x-understudy-expires-after", &time)?);
     }
-    let id = router.send(submit).await??;
+    let id = incoming.router().send(submit).await??;
     Ok(HttpResponse::Accepted()
         .insert_header(("location", format!("/v1/jobs/{id}")))
         .json(serde_json::json!({"id": id})))
 }
 
 /// A GET reads the job, and any other method cancels it.
-pub(super) async fn get(router: &Addr<Router>, request: &HttpRequest, id: &str) -> Result<HttpResponse, Problem> {
-    let wait = request
-        .query_string()
-        .split('&')
-        .find_map(|pair| pair.strip_prefix("wait="))
-        .map(|wait| duration("wait", wait));
-    let get = GetJob::new(id).credential(identity(request.headers())).wait(wait.transpose()?.unwrap_or_default());
-    Ok(HttpResponse::Ok().json(router.send(if request.method() == Method::GET { get } else { get.cancel() }).await??))
+pub(super) async fn get_or_cancel(incoming: Incoming) -> Result<HttpResponse, HttpError> {
+    #[derive(Deserialize)]
+    struct Parameters {
+        wait: Option<String>,
+    }
+    let request = &incoming.request;
+    let mut message = GetJob::new(incoming.parameter::<String>()?).credential(identity(request.headers()));
+    let parameters = Query::<Parameters>::from_query(request.query_string());
+    if let Some(wait) = &parameters.map_err(|_| Error::invalid("the query cannot be read"))?.wait {
+        message = message.wait(duration("wait", wait)?);
+    }
+    if request.method() != Method::GET {
+        message = message.cancel();
+    }
+    Ok(HttpResponse::Ok().json(incoming.router().send(message).await??))
 }

@@ -1,12 +1,13 @@
 //! An HTTP server that turns requests into messages, for programs in other languages. It decides nothing itself.
 
 mod admin;
+mod auth;
 mod body;
 mod completions;
 mod connections;
-mod door;
 #[cfg(feature = "redis")]
 mod jobs;
+mod keep_alive;
 mod page;
 mod respond;
 mod routes;
@@ -18,11 +19,11 @@ use std::{
     time::Duration,
 };
 
-use actix_web::{App, HttpServer, dev::Server, web};
+use actix_web::{App, HttpServer, dev::Server, middleware::NormalizePath};
 use tokio::sync::Notify;
 
-use self::{connections::Connections, door::Door, routes::Worker};
-use crate::{Config, ConfigError, Understudy, actors::Prepared, store::lock};
+use self::{auth::Auth, connections::Connections, routes::Worker};
+use crate::{Config, ConfigError, Understudy, store::lock};
 
 /// Longer than the pools of SDKs and load balancers keep a connection, so that we are not the ones to close it.
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
@@ -31,8 +32,8 @@ const WRITE_BUFFER: usize = 64 << 10;
 /// Seconds for finished answers to leave our buffers once the actors have stopped.
 const FLUSH_SECONDS: u64 = 5;
 
-/// Has a fake provider play an act, for the buttons of the demo. Says whether it knows both.
-type Stage = Arc<dyn Fn(&str, &str) -> bool + Send + Sync>;
+/// Gives a fake provider a behaviour, for the buttons of the demo. Returns false if either name is unknown.
+type DemoControl = Arc<dyn Fn(&str, &str) -> bool + Send + Sync>;
 
 /// Why a gateway did not start.
 #[derive(Debug, thiserror::Error)]
@@ -55,7 +56,7 @@ pub struct Gateway {
 
 /// Hands the actors from whichever thread starts them to all the others.
 struct Launcher {
-    prepared: Mutex<Option<Prepared>>,
+    launch: Mutex<Option<Box<dyn FnOnce() -> Understudy + Send>>>,
     system: OnceLock<Understudy>,
     has_launched: Notify,
 }
@@ -63,7 +64,7 @@ struct Launcher {
 impl Launcher {
     /// Starts the actors on this thread, unless that has been done.
     fn launch(&self) -> Option<&Understudy> {
-        let system = Understudy::launch(lock(&self.prepared).take()?);
+        let system = lock(&self.launch).take()?();
         let system = self.system.get_or_init(|| system);
         self.has_launched.notify_one();
         Some(system)
@@ -73,36 +74,33 @@ impl Launcher {
 impl Gateway {
     /// Starts the actors and listens on `[server] listen`. It must be called inside an actix `System`.
     pub async fn start(config: Config) -> Result<Self, GatewayError> {
-        Self::start_on(config, None).await
+        Self::start_with_demo(config, None).await
     }
 
-    pub(crate) async fn start_on(config: Config, stage: Option<Stage>) -> Result<Self, GatewayError> {
-        let (door, settings) = (Arc::new(Door::new(&config)?), config.server.clone());
+    pub(crate) async fn start_with_demo(config: Config, demo: Option<DemoControl>) -> Result<Self, GatewayError> {
+        let (auth, settings) = (Arc::new(Auth::new(&config)?), config.server.clone());
         let workers = settings.workers.or(std::thread::available_parallelism().ok().map(Into::into)).unwrap_or(1);
         let idles = config.providers.iter().filter_map(|provider| provider.timeouts.idle);
         let connections = Arc::new(Connections::new(idles.fold(config.timeouts.idle, Duration::max)));
-        let prepared = Mutex::new(Some(Prepared::new(config, rand::make_rng())?));
-        let launcher = Arc::new(Launcher { prepared, system: OnceLock::new(), has_launched: Notify::new() });
+        let launch = Mutex::new(Some(Box::new(Understudy::prepare(config)?) as _));
+        let launcher = Arc::new(Launcher { launch, system: OnceLock::new(), has_launched: Notify::new() });
 
         let (for_workers, seen_by_workers) = (launcher.clone(), connections.clone());
         let app = move || {
             let launched_here = for_workers.launch().map(Understudy::router);
-            let system = for_workers.system.wait().clone();
-            let router = launched_here.unwrap_or_else(|| system.worker_router());
             let worker = std::rc::Rc::new(Worker {
-                router,
-                system,
-                door: door.clone(),
+                router: launched_here.unwrap_or_else(|| for_workers.system.wait().worker_router()),
+                auth: auth.clone(),
                 connections: seen_by_workers.clone(),
                 max_body: settings.max_body,
-                stage: stage.clone(),
+                memory: Default::default(),
+                demo: demo.clone(),
             });
-            App::new()
-                .default_service(web::to(move |request, payload| routes::dispatch(worker.clone(), request, payload)))
+            App::new().wrap(NormalizePath::trim()).configure(|app| routes::configure(&worker, app))
         };
         let server = HttpServer::new(app)
             .workers(workers)
-            .max_connections((connections.most() / workers).max(1))
+            .max_connections((connections.max() / workers).max(1))
             .on_connect(move |connection, kept| connections.admit(connection, kept))
             .backlog(4096)
             .keep_alive(KEEP_ALIVE)

@@ -25,7 +25,7 @@ pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id"
 const MAX_USEFUL_WAIT: Duration = Duration::from_secs(120);
 
 /// Why a request gets no answer.
-pub(super) enum Problem {
+pub(super) enum HttpError {
     /// It did not get as far as being a message.
     Refused {
         status: u16,
@@ -35,19 +35,19 @@ pub(super) enum Problem {
     Failed(Error),
 }
 
-impl From<Error> for Problem {
+impl From<Error> for HttpError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
 }
 
-impl From<actix::MailboxError> for Problem {
+impl From<actix::MailboxError> for HttpError {
     fn from(error: actix::MailboxError) -> Self {
         Self::Failed(error.into())
     }
 }
 
-impl Problem {
+impl HttpError {
     pub fn new(status: u16, code: &'static str, message: impl Into<Cow<'static, str>>) -> Self {
         Self::Refused { status, code, message: message.into() }
     }

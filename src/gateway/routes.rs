@@ -4,37 +4,179 @@ use std::{rc::Rc, sync::Arc};
 
 use actix::Addr;
 use actix_web::{
-    HttpRequest, HttpResponse,
-    http::{ConnectionType, StatusCode, header},
-    web::Payload,
+    HttpRequest, HttpResponse, Resource, Route,
+    http::{ConnectionType, Method, StatusCode, header},
+    web::{self, Payload, ServiceConfig},
 };
+use bytes::Bytes;
 use serde_json::{Value, json};
+use tokio::sync::OnceCell;
 
 use super::{
-    Stage, admin, body, completions,
+    DemoControl, admin,
+    auth::{Auth, identity},
+    body, completions,
     connections::Connections,
-    door::{Door, identity},
-    page::page,
-    respond::{JSON, Problem, REQUEST_ID},
+    page::{Variant, page},
+    respond::{HttpError, JSON, REQUEST_ID},
 };
 use crate::{
-    Complete, GetCostReport, GetMetrics, GetStatus, Router, StoredResponse, Understudy,
+    Complete, GetCostReport, GetMetrics, GetStatus, Router, StoredResponse,
+    api::internal::{FindRoute, GetMemoryBudget, GetReadiness},
+    store::MemoryBudget,
     types::{Api, one_line},
 };
 
 /// What one worker thread serves with.
 pub(super) struct Worker {
     pub router: Addr<Router>,
-    pub system: Understudy,
-    pub door: Arc<Door>,
+    pub auth: Arc<Auth>,
     pub connections: Arc<Connections>,
     pub max_body: usize,
-    pub stage: Option<Stage>,
+    pub memory: OnceCell<MemoryBudget>,
+    pub demo: Option<DemoControl>,
 }
 
-pub(super) async fn dispatch(worker: Rc<Worker>, request: HttpRequest, payload: Payload) -> HttpResponse {
-    let mut response = route(&worker, &request, payload).await.unwrap_or_else(|problem| {
-        problem.into_response(if request.path().starts_with("/v1/messages") { Api::Messages } else { Api::Chat })
+/// One HTTP request, with the worker that serves it.
+pub(super) struct Incoming {
+    pub worker: Rc<Worker>,
+    pub request: HttpRequest,
+    payload: Payload,
+}
+
+impl Incoming {
+    pub fn router(&self) -> &Addr<Router> {
+        &self.worker.router
+    }
+
+    /// The path's variable part, percent-decoded.
+    pub fn parameter<T: serde::de::DeserializeOwned>(&self) -> Result<T, HttpError> {
+        self.request.match_info().load().map_err(|_| HttpError::new(400, "invalid_request", "the path cannot be read"))
+    }
+
+    pub async fn body(&mut self) -> Result<Bytes, HttpError> {
+        let memory = self.worker.memory.get_or_try_init(|| self.worker.router.send(GetMemoryBudget)).await?;
+        body::read(&self.request, &mut self.payload, self.worker.max_body, memory).await
+    }
+}
+
+/// Who may use a route.
+#[derive(Clone, Copy)]
+enum Access {
+    Anybody,
+    Caller,
+    Admin,
+}
+
+/// Makes routes that check the same access.
+#[derive(Clone, Copy)]
+struct Routes<'a> {
+    worker: &'a Rc<Worker>,
+    access: Access,
+}
+
+pub(super) fn configure(worker: &Rc<Worker>, app: &mut ServiceConfig) {
+    let [open, callers, admins] =
+        [Access::Anybody, Access::Caller, Access::Admin].map(|access| Routes { worker, access });
+    let read = [Method::GET, Method::HEAD];
+    for api in Api::ALL {
+        app.service(
+            callers.post(&format!("/v1{}", api.path()), async move |incoming| completions::answer(api, incoming).await),
+        );
+    }
+    app.service(callers.post("/v1/messages/count_tokens", async |incoming| {
+        completions::count_tokens(Complete::from_messages_json, incoming).await
+    }));
+    app.service(callers.post("/v1/responses/input_tokens", async |incoming| {
+        completions::count_tokens(Complete::from_responses_json, incoming).await
+    }));
+    app.service(callers.post("/v1/responses/compact", completions::compact));
+    app.service(
+        callers.resource("/v1/responses/{id}", &[Method::GET, Method::DELETE], async |incoming| {
+            stored("", incoming).await
+        }),
+    );
+    app.service(callers.post("/v1/responses/{id}/cancel", async |incoming| stored("/cancel", incoming).await));
+    app.service(callers.resource("/v1/responses/{id}/input_items", &[Method::GET], async |incoming| {
+        stored("/input_items", incoming).await
+    }));
+    app.service(callers.resource("/v1/models", &read, list_models));
+    app.service(callers.resource("/v1/models/{id:.+}", &read, get_model));
+    #[cfg(feature = "redis")]
+    {
+        app.service(callers.post("/v1/jobs", super::jobs::submit));
+        app.service(callers.resource("/v1/jobs/{id}", &[Method::GET, Method::DELETE], super::jobs::get_or_cancel));
+        app.service(callers.post("/v1/jobs/{id}/cancel", super::jobs::get_or_cancel));
+    }
+    app.service(callers.resource("/status", &read, async |incoming| {
+        Ok(HttpResponse::Ok().json(incoming.router().send(GetStatus).await?))
+    }));
+    app.service(callers.resource("/report", &read, async |incoming| {
+        Ok(HttpResponse::Ok().json(incoming.router().send(GetCostReport).await?))
+    }));
+    app.service(callers.resource("/metrics", &read, metrics));
+    if worker.demo.is_some() {
+        app.service(callers.post("/demo/{provider}/{behaviour}", control_demo));
+    }
+    app.route("/", open.route(status_page));
+    app.route("/healthz", open.route(async |_| Ok(HttpResponse::Ok().body("ok\n"))));
+    app.route("/readyz", open.route(readiness));
+    app.route("/admin/reload", admins.route(admin::reload).method(Method::POST));
+    app.route("/admin/providers/{name:.+}/{action}", admins.route(admin::control_provider).method(Method::POST));
+    app.route("/admin/{rest:.*}", admins.route(async |_| Err(admin::not_found())));
+    app.default_service(callers.route(async |incoming| Err(not_found(incoming.request.path()))));
+}
+
+impl Routes<'_> {
+    /// Checks access, runs `handler`, and puts an error in the form that the caller's SDK expects.
+    fn route(self, handler: impl AsyncFn(Incoming) -> Result<HttpResponse, HttpError> + Clone + 'static) -> Route {
+        let worker = self.worker.clone();
+        let access = self.access;
+        web::to(move |request: HttpRequest, payload: Payload| {
+            let worker = worker.clone();
+            let handler = handler.clone();
+            async move {
+                let allowed = match access {
+                    Access::Anybody => Ok(()),
+                    Access::Caller => worker.auth.check(request.headers()),
+                    Access::Admin => worker.auth.check_admin(request.headers()),
+                };
+                let result = match allowed {
+                    Ok(()) => handler(Incoming { worker: worker.clone(), request: request.clone(), payload }).await,
+                    Err(error) => Err(error),
+                };
+                respond(result, &request, &worker)
+            }
+        })
+    }
+
+    /// A path that takes these methods, and says so to any other.
+    fn resource(
+        self,
+        path: &str,
+        methods: &[Method],
+        handler: impl AsyncFn(Incoming) -> Result<HttpResponse, HttpError> + Clone + 'static,
+    ) -> Resource {
+        let allowed = methods.iter().map(Method::as_str).collect::<Vec<_>>().join(" or ");
+        let resource = web::resource(path)
+            .default_service(self.route(async move |incoming| Err(wrong_method(&incoming.request, &allowed))));
+        methods
+            .iter()
+            .fold(resource, |resource, method| resource.route(self.route(handler.clone()).method(method.clone())))
+    }
+
+    fn post(
+        self,
+        path: &str,
+        handler: impl AsyncFn(Incoming) -> Result<HttpResponse, HttpError> + Clone + 'static,
+    ) -> Resource {
+        self.resource(path, &[Method::POST], handler)
+    }
+}
+
+fn respond(result: Result<HttpResponse, HttpError>, request: &HttpRequest, worker: &Worker) -> HttpResponse {
+    let mut response = result.unwrap_or_else(|error| {
+        error.into_response(if request.path().starts_with("/v1/messages") { Api::Messages } else { Api::Chat })
     });
     if let Some(id) = request.headers().get(REQUEST_ID) {
         response.headers_mut().insert(REQUEST_ID, id.clone());
@@ -45,114 +187,79 @@ pub(super) async fn dispatch(worker: Rc<Worker>, request: HttpRequest, payload: 
     response
 }
 
-async fn route(worker: &Worker, request: &HttpRequest, payload: Payload) -> Result<HttpResponse, Problem> {
-    let (path, shared) = (request.path().trim_end_matches('/'), &worker.system.wiring.shared);
-    match path {
-        "/readyz" if shared.is_stopping() => return Ok(HttpResponse::ServiceUnavailable().body("shutting down\n")),
-        "/healthz" | "/readyz" => return Ok(HttpResponse::Ok().body("ok\n")),
-        "" => match worker.door.check(request.headers()) {
-            Ok(()) => return Ok(page(StatusCode::OK, worker.stage.is_some())),
-            Err(Problem::Refused { status: 401, .. }) => return Ok(page(StatusCode::UNAUTHORIZED, false)),
-            Err(problem) => return Err(problem),
-        },
-        _ if path.starts_with("/admin/") => {
-            return Box::pin(admin::route(worker, request, &path["/admin".len()..])).await;
-        }
-        _ => worker.door.check(request.headers())?,
+fn wrong_method(request: &HttpRequest, allowed: &str) -> HttpError {
+    // On 426, Codex falls back to HTTP at once.
+    if request.headers().get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket")) {
+        return HttpError::new(426, "upgrade_required", "this gateway has no WebSocket endpoint; use HTTP");
     }
-    let allow = |methods: &[&str]| match methods.contains(&request.method().as_str()) {
-        true => Ok(()),
-        false => {
-            Err(Problem::new(405, "method_not_allowed", format!("`{}` takes {}", one_line(path), methods.join(" or "))))
-        }
+    HttpError::new(405, "method_not_allowed", format!("`{}` takes {allowed}", one_line(request.path())))
+}
+
+fn not_found(path: &str) -> HttpError {
+    let has_one_v1 = path.strip_prefix("/v1").is_some_and(|rest| !rest.is_empty() && !rest.starts_with("/v1"));
+    let advice = if has_one_v1 {
+        "the gateway has no such endpoint"
+    } else {
+        "an OpenAI client's base URL ends in `/v1`, and an Anthropic client's does not"
     };
-    let (router, below_v1) = (&worker.router, path.strip_prefix("/v1").unwrap_or_default());
-    let api = Api::at(below_v1);
-    if api.is_some()
-        && request.headers().get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
-    {
-        return Err(Problem::new(426, "upgrade_required", "this gateway has no WebSocket endpoint; use HTTP"));
-    }
-    if api.is_some() || matches!(below_v1, "/messages/count_tokens" | "/responses/input_tokens" | "/responses/compact")
-    {
-        allow(&["POST"])?;
-        let body = body::read(request, payload, worker.max_body, &shared.buffers).await?;
-        let count = |message| Box::pin(completions::count_tokens(router, message, request.headers()));
-        return match (api, below_v1) {
-            (Some(api), _) => completions::answer(router, api, request, body).await,
-            (None, "/responses/compact") => Box::pin(completions::compact(router, request, body)).await,
-            (None, "/responses/input_tokens") => count(Complete::from_responses_json(body)).await,
-            (None, _) => count(Complete::from_messages_json(body)).await,
-        };
-    }
-    if let Some(id) = below_v1.strip_prefix("/models/") {
-        allow(&["GET", "HEAD"])?;
-        let id = id.replace("%2F", "/");
-        worker.system.wiring.table().route(&id)?;
-        return Ok(HttpResponse::Ok().json(model(&id)));
-    }
-    match path.split('/').skip(1).collect::<Vec<_>>()[..] {
-        ["v1", "responses", id] => allow(&["GET", "DELETE"]).map(|()| stored(router, request, id, ""))?.await,
-        ["v1", "responses", id, "cancel"] => allow(&["POST"]).map(|()| stored(router, request, id, "/cancel"))?.await,
-        ["v1", "responses", id, "input_items"] => {
-            allow(&["GET"]).map(|()| stored(router, request, id, "/input_items"))?.await
-        }
-        #[cfg(feature = "redis")]
-        ["v1", "jobs"] => {
-            allow(&["POST"])?;
-            let body = body::read(request, payload, worker.max_body, &shared.buffers).await?;
-            Box::pin(super::jobs::submit(router, request.headers(), body)).await
-        }
-        #[cfg(feature = "redis")]
-        ["v1", "jobs", id] => allow(&["GET", "DELETE"]).map(|()| super::jobs::get(router, request, id))?.await,
-        #[cfg(feature = "redis")]
-        ["v1", "jobs", id, "cancel"] => allow(&["POST"]).map(|()| super::jobs::get(router, request, id))?.await,
-        ["demo", provider, act]
-            if allow(&["POST"]).is_ok() && worker.stage.as_ref().is_some_and(|stage| stage(provider, act)) =>
-        {
-            Ok(HttpResponse::NoContent().finish())
-        }
-        ["v1", "models"] | ["status" | "report" | "metrics"] => {
-            allow(&["GET", "HEAD"])?;
-            Ok(match path {
-                "/metrics" => {
-                    HttpResponse::Ok().content_type("text/plain; version=0.0.4").body(router.send(GetMetrics).await?)
-                }
-                "/report" => HttpResponse::Ok().json(router.send(GetCostReport).await?),
-                "/status" => HttpResponse::Ok().json(router.send(GetStatus).await?),
-                _ => HttpResponse::Ok().json(models(&router.send(GetStatus).await?.routes)),
-            })
-        }
-        _ => {
-            let hint = match below_v1.is_empty() || below_v1.starts_with("/v1") {
-                true => "an OpenAI client's base URL ends in `/v1`, and an Anthropic client's does not",
-                false => "the gateway has no such endpoint",
-            };
-            Err(Problem::new(404, "not_found", format!("there is nothing at `{}`; {hint}", one_line(path))))
-        }
+    HttpError::new(404, "not_found", format!("there is nothing at `{}`; {advice}", one_line(path)))
+}
+
+async fn readiness(incoming: Incoming) -> Result<HttpResponse, HttpError> {
+    let is_ready = incoming.router().send(GetReadiness).await.unwrap_or(false);
+    Ok(if is_ready {
+        HttpResponse::Ok().body("ok\n")
+    } else {
+        HttpResponse::ServiceUnavailable().body("shutting down\n")
+    })
+}
+
+async fn status_page(Incoming { worker, request, .. }: Incoming) -> Result<HttpResponse, HttpError> {
+    match worker.auth.check(request.headers()) {
+        Ok(()) if worker.demo.is_some() => Ok(page(StatusCode::OK, Variant::Demo)),
+        Ok(()) => Ok(page(StatusCode::OK, Variant::Plain)),
+        Err(HttpError::Refused { status: 401, .. }) => Ok(page(StatusCode::UNAUTHORIZED, Variant::Plain)),
+        Err(error) => Err(error),
     }
 }
 
-async fn stored(router: &Addr<Router>, request: &HttpRequest, id: &str, action: &str) -> Result<HttpResponse, Problem> {
+async fn metrics(incoming: Incoming) -> Result<HttpResponse, HttpError> {
+    Ok(HttpResponse::Ok().content_type("text/plain; version=0.0.4").body(incoming.router().send(GetMetrics).await?))
+}
+
+async fn control_demo(incoming: Incoming) -> Result<HttpResponse, HttpError> {
+    let (provider, behaviour): (String, String) = incoming.parameter()?;
+    let is_known = incoming.worker.demo.as_ref().is_some_and(|control| control(&provider, &behaviour));
+    if is_known { Ok(HttpResponse::NoContent().finish()) } else { Err(not_found(incoming.request.path())) }
+}
+
+async fn stored(action: &str, incoming: Incoming) -> Result<HttpResponse, HttpError> {
+    let request = &incoming.request;
     let suffix = match request.query_string() {
         "" => action.into(),
         query if query.contains("stream=true") => {
-            return Err(Problem::new(400, "invalid_request", "a stored response cannot be streamed"));
+            return Err(HttpError::new(400, "invalid_request", "a stored response cannot be streamed"));
         }
         query => format!("{action}?{query}"),
     };
-    let body = router
-        .send(StoredResponse::new(id, request.method().clone(), suffix).credential(identity(request.headers())))
-        .await??;
+    let message = StoredResponse::new(incoming.parameter::<String>()?, request.method().clone(), suffix);
+    let body = incoming.router().send(message.credential(identity(request.headers()))).await??;
     Ok(HttpResponse::Ok().insert_header(JSON).body(body))
+}
+
+async fn list_models(incoming: Incoming) -> Result<HttpResponse, HttpError> {
+    let models: Vec<_> = incoming.router().send(GetStatus).await?.routes.iter().map(|id| model(id)).collect();
+    Ok(HttpResponse::Ok().json(json!({"object": "list", "data": models, "has_more": false})))
+}
+
+async fn get_model(incoming: Incoming) -> Result<HttpResponse, HttpError> {
+    let id: String = incoming.parameter()?;
+    incoming.router().send(FindRoute(id.clone())).await??;
+    Ok(HttpResponse::Ok().json(model(&id)))
 }
 
 /// A route as a model that both OpenAI's and Anthropic's clients can read.
 fn model(id: &str) -> Value {
     json!({"id": id, "object": "model", "created": 0, "owned_by": "understudy",
         "type": "model", "display_name": id, "created_at": "1970-01-01T00:00:00Z"})
-}
-
-fn models(routes: &[Arc<str>]) -> Value {
-    json!({"object": "list", "data": routes.iter().map(|id| model(id)).collect::<Vec<_>>(), "has_more": false})
 }

@@ -1,109 +1,116 @@
-//! What a request and a provider say to each other: an ask, a ticket or a refusal, and at last a report.
+//! What a request and a provider exchange: an admission request, and a grant or a refusal.
 
 use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use super::{
-    breaker::{Outage, Pass},
-    stall::Pulse,
-};
-use crate::types::{Api, Failure, Priority, Usage, Usd, spoken};
+use super::provider::{Generation, LastActivity, Outage};
+use crate::types::{Api, Priority, Purpose, Usage, Usd, format_duration};
 
-/// A request's place in every queue. It keeps it when it moves from one queue to another.
+/// A request's position in every queue. It keeps it when it moves from one queue to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Place {
+pub(crate) struct QueuePosition {
     pub(super) class: usize,
-    /// Its number in order of arrival.
-    pub(super) serial: u64,
+    /// The request's number in order of arrival.
+    serial: u64,
 }
 
-impl Place {
+impl QueuePosition {
     pub(super) const CLASSES: usize = 4;
 
-    /// A race already has a call running, so it goes behind new requests of its priority.
-    pub fn new(priority: Priority, is_race: bool, serial: u64) -> Self {
-        Self { class: priority as usize * 2 + usize::from(is_race), serial }
+    /// A race already has an attempt running, so it queues behind new requests of its priority.
+    pub fn new(priority: Priority, purpose: Purpose, serial: u64) -> Self {
+        Self { class: priority as usize * 2 + usize::from(purpose == Purpose::Race), serial }
     }
 }
 
-/// How badly a request needs this provider.
+/// How much a request needs this provider.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Need {
     #[default]
     Ordinary,
-    /// No other provider can take it now, so it joins a trial however many are running.
+    /// No other provider can take the request now, so it is admitted beyond a half-open breaker's trials.
     LastChoice,
-    /// No other provider is worth waiting for, so it is sent even into a stall.
-    LastHope,
+    /// No other provider is worth waiting for, so it bypasses a breaker that a stall has opened.
+    Bypass,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Ask {
-    /// The provider's endpoint that it would call.
-    pub api: Api,
-    pub model: Arc<str>,
-    pub place: Place,
+/// The terms on which a request asks for admission. Its plan sets them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Terms {
+    pub purpose: Purpose,
     pub need: Need,
-    pub input_tokens: u64,
-    pub output_cap: Option<u64>,
-    /// False once the request has failed here: one bad request must not open a breaker by itself.
-    pub counts: bool,
-    /// Until when it will wait in the queue, if at all.
-    pub waits_until: Option<Instant>,
+    /// False once the request has failed here, so that one bad request cannot open a breaker.
+    pub counts_for_breaker: bool,
+    /// How long it waits in the queue. `None` asks for an answer at once.
+    pub queues_until: Option<Instant>,
+    /// How long it waits for capacity that is shared through Redis.
+    pub quota_waits_until: Option<Instant>,
     /// It knows that the breaker is open, and waits for it to close.
     pub waits_out_outage: bool,
-    /// It failed here then, and starts only once something has succeeded since.
+    /// It failed here at that time, and starts only once something has succeeded since.
     pub needs_success_after: Option<Instant>,
+    /// The time until the request's deadline, if another provider could still be tried.
+    pub time_left: Option<Duration>,
+    /// The usual latency of the provider that it would go to next, if that is known.
+    pub backup_latency: Option<Duration>,
 }
 
-/// Leave to make one call, with its share of the limits reserved.
+/// Asks a provider whether one attempt may start.
 #[derive(Clone, Debug)]
-pub(crate) struct Ticket {
+pub(crate) struct AdmissionRequest {
+    /// The endpoint that it would call.
     pub api: Api,
     pub model: Arc<str>,
-    pub reserved: Usage,
-    pub issued: Instant,
-    /// Where a flowing stream shows that the model is alive.
-    pub pulse: Arc<Pulse>,
-    /// The request's number; `None` for a probe.
-    pub(super) serial: Option<u64>,
-    pub(super) counts: bool,
-    pub(super) account_pass: Pass,
-    pub(super) model_pass: Pass,
+    pub is_stream: bool,
+    pub position: QueuePosition,
+    pub input_tokens: u64,
+    pub output_cap: Option<u64>,
+    pub terms: Terms,
 }
 
-impl Ticket {
-    /// A stream's trial is passed at its first content, so its end must not count as another.
-    pub fn pass_trial(&mut self) {
-        (self.account_pass, self.model_pass) = (self.account_pass.past_trial(), self.model_pass.past_trial());
+/// A provider's record of one attempt that it has admitted. A `Permit` holds it and returns it.
+#[derive(Clone, Debug)]
+pub(crate) struct Grant {
+    pub api: Api,
+    pub model: Arc<str>,
+    pub purpose: Purpose,
+    /// Its share of `tpm`.
+    pub reserved: Usage,
+    pub issued: Instant,
+    /// Where a stream records that the model is still sending.
+    pub last_activity: Arc<LastActivity>,
+    /// Its number among this provider's grants.
+    pub(super) id: u64,
+    pub(super) counts_for_breaker: bool,
+    pub(super) provider_generation: Generation,
+    pub(super) model_generation: Generation,
+}
+
+impl Grant {
+    pub fn is_probe(&self) -> bool {
+        self.purpose == Purpose::Probe
+    }
+
+    /// A stream passes its trial at its first content, so its end must not count as a second trial.
+    pub fn end_trial(&mut self) {
+        self.provider_generation.is_trial = false;
+        self.model_generation.is_trial = false;
     }
 }
 
-/// How a stream began.
-#[derive(Debug)]
-pub(crate) struct FirstContent {
-    pub at: Instant,
-    /// When any stream of this model last had content before that.
-    pub previous_life: Instant,
-    /// A rest that the reply's rate-limit headers call for.
-    pub rest: Option<Duration>,
-}
-
-/// How a call ended.
-#[derive(Debug)]
-pub(crate) struct Report {
-    /// `None` for a success.
-    pub failure: Option<Failure>,
-    pub usage: Usage,
-    /// How long the call took; `None` if its ticket went unused.
-    pub took: Option<Duration>,
-    /// The time to a plain reply. A stream tells of its first content when that comes.
-    pub answered_after: Option<Duration>,
-    /// A rest that the reply's rate-limit headers call for.
-    pub rest: Option<Duration>,
-    pub at: Instant,
+/// Why an attempt that is still running gets a second one beside it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RaceReason {
+    /// Its model is stalled.
+    Stall,
+    /// It was sent before or during a stall that has ended, and has still not been answered.
+    Stranded,
+    /// Its model is alive, and it has waited far longer than comparable attempts.
+    Straggler,
+    /// It has passed `[hedge] after`.
+    Hedge,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,21 +120,23 @@ pub(crate) enum BudgetKind {
     Request,
 }
 
-/// Why a provider does not take a request now.
+/// Why a provider does not admit a request now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
     /// Its breaker is open, for this reason.
     Down(Outage, Arc<str>),
     /// An operator has taken it out of use.
     Drained,
-    /// It has as many trials as it wants.
+    /// Its breaker is half-open, and enough trials are running.
     OnTrial,
+    /// It is far slower than usual.
+    Slow,
     /// Nothing has succeeded since this request failed here.
-    Unproven,
-    /// It asked for a pause until then.
-    Resting(Instant),
+    NoSuccessYet,
+    /// It is in a cooldown until then.
+    Cooldown(Instant),
     /// `rpm` or `tpm` has room then.
-    Limited(Instant),
+    RateLimited(Instant),
     /// `max_concurrent` is reached.
     Busy,
     QueueFull,
@@ -136,9 +145,9 @@ pub(crate) enum Refusal {
         limit: Usd,
         resets: Option<Instant>,
     },
-    /// A budget has room, but running calls have reserved it.
+    /// A budget has room, but running attempts have reserved it.
     BudgetReserved,
-    /// A budget applies, and the model has no price to hold against it.
+    /// A budget applies, and the model has no price.
     Unpriced,
 }
 
@@ -147,8 +156,9 @@ impl Refusal {
     pub fn lifts_at(&self, now: Instant) -> Option<Instant> {
         match self {
             Self::Down(outage, _) => Some(outage.next_probe),
-            Self::Resting(at) | Self::Limited(at) => Some(*at),
-            Self::OnTrial | Self::Unproven | Self::Busy | Self::QueueFull | Self::BudgetReserved => Some(now),
+            Self::Cooldown(at) | Self::RateLimited(at) => Some(*at),
+            Self::OnTrial | Self::Slow | Self::NoSuccessYet => Some(now),
+            Self::Busy | Self::QueueFull | Self::BudgetReserved => Some(now),
             Self::OverBudget { resets, .. } => *resets,
             Self::Drained | Self::Unpriced => None,
         }
@@ -156,14 +166,15 @@ impl Refusal {
 
     /// The rest of a sentence that begins with the provider's name.
     pub fn explain(&self, now: Instant) -> String {
-        let left = |at: &Instant| spoken(at.saturating_duration_since(now));
+        let left = |at: &Instant| format_duration(at.saturating_duration_since(now));
         match self {
-            Self::Down(outage, why) => format!("has been down for {}: {why}", spoken(now - outage.since)),
+            Self::Down(outage, why) => format!("has been down for {}: {why}", format_duration(now - outage.since)),
             Self::Drained => "is drained".into(),
-            Self::OnTrial => "is on trial after an outage".into(),
-            Self::Unproven => "has answered nothing since it failed".into(),
-            Self::Resting(at) => format!("asked for a pause, of which {} are left", left(at)),
-            Self::Limited(at) => format!("is at its `rpm` or `tpm`, with no room for {}", left(at)),
+            Self::OnTrial => "has a half-open breaker, and enough trials are running".into(),
+            Self::Slow => "is far slower than usual".into(),
+            Self::NoSuccessYet => "has answered nothing since it failed".into(),
+            Self::Cooldown(at) => format!("is throttled for another {}", left(at)),
+            Self::RateLimited(at) => format!("is at its `rpm` or `tpm`, with no room for {}", left(at)),
             Self::Busy => "is at its `max_concurrent`".into(),
             Self::QueueFull => "has a full queue".into(),
             Self::OverBudget { kind, limit, resets } => {
@@ -172,10 +183,10 @@ impl Refusal {
                     BudgetKind::Total => "the overall `daily_usd`",
                     BudgetKind::Request => "`per_request_usd`",
                 };
-                let reset = resets.map(|at| format!(", which resets at 00:00 UTC, in {}", left(&at)));
-                format!("would pass {setting} of {limit}{}", reset.unwrap_or_default())
+                let reset = resets.map_or_default(|at| format!(", which resets at 00:00 UTC, in {}", left(&at)));
+                format!("would pass {setting} of {limit}{reset}")
             }
-            Self::BudgetReserved => "has the rest of a daily budget reserved by calls that are running".into(),
+            Self::BudgetReserved => "has the rest of a daily budget reserved by running requests".into(),
             Self::Unpriced => "has no price for this model, which a budget needs: add it under `[prices]`".into(),
         }
     }

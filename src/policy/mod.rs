@@ -1,39 +1,18 @@
 //! Every decision, as state machines that are given `now` and a source of randomness. No clock, no I/O.
 //!
-//! An [`Account`] is one provider's side: who may call it, who waits, and when to probe. A [`Plan`] is one
-//! request's side: whom to ask next, and when to give up.
+//! - [`provider`] decides whether an attempt may start, when a breaker opens, and when to probe.
+//! - [`request`] decides where a request goes, and what follows each failure.
+//! - [`admission`] has what the two sides exchange.
 
-mod account;
 mod admission;
 mod backoff;
-mod breaker;
-mod chart;
-mod gate;
-mod lane;
-mod limiter;
-mod plan;
-mod purse;
-mod queue;
-mod races;
-mod recent;
-mod select;
-mod stall;
-#[cfg(test)]
-mod stall_simulation;
-mod tally;
+pub(crate) mod provider;
+pub(crate) mod request;
+mod samples;
+mod windowed_counter;
 
-pub(crate) use account::{Account, Action};
-pub(crate) use admission::{Ask, BudgetKind, FirstContent, Need, Place, Refusal, Report, Ticket};
-#[cfg(feature = "cli")]
-pub(crate) use lane::FIRST_GUESS;
-#[cfg(feature = "redis")]
-pub(crate) use limiter::{Limiter, Load, pace_of};
-pub(crate) use plan::{Plan, Seat, Situation, Step};
-pub(crate) use purse::Purse;
-pub(crate) use recent::Recent;
-pub(crate) use select::{Candidate, order};
-pub(crate) use stall::PROBE_TIMEOUT;
-pub(crate) use tally::Allowance;
+pub(crate) use admission::{AdmissionRequest, BudgetKind, Grant, Need, QueuePosition, RaceReason, Refusal, Terms};
+pub(crate) use samples::Samples;
 
 /// The same cases on every run.
 #[cfg(test)]

@@ -21,9 +21,9 @@ use crate::{
 const OVERHEAD: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Key([u8; 32]);
+pub(crate) struct CacheKey([u8; 32]);
 
-impl Key {
+impl CacheKey {
     /// Lengths are hashed too, so that no two lists of parts give the same bytes.
     pub fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let mut digest = digest::Context::new(&digest::SHA256);
@@ -36,7 +36,7 @@ impl Key {
         Self(key)
     }
 
-    /// Half of it as text, which is still beyond guessing.
+    /// Its first 128 bits as text.
     #[cfg(feature = "redis")]
     pub fn to_hex(self) -> String {
         self.0[..16].iter().map(|byte| format!("{byte:02x}")).collect()
@@ -45,51 +45,67 @@ impl Key {
 
 /// A plain reply, or all the events of a stream.
 #[derive(Debug)]
-pub(crate) struct Copy {
+pub(crate) struct CachedResponse {
     pub body: Bytes,
-    /// The call that gave it.
+    /// The attempt that gave it.
     pub origin: Attempt,
-    pub kept_at: Instant,
+    pub stored_at: Instant,
 }
 
-/// How a shared call ended. Without a value its leader left, and a follower takes its place.
-type Outcome = Option<Result<Arc<Copy>, Error>>;
+/// How a leader ended. `None` if its caller left, in which case a follower becomes the leader.
+type SharedResult = Option<Result<Arc<CachedResponse>, Error>>;
 
 #[derive(Debug)]
 pub(crate) struct Cache {
     rules: config::Cache,
-    copies: moka::sync::Cache<Key, Arc<Copy>>,
-    in_flight: Mutex<HashMap<Key, watch::Sender<Outcome>>>,
+    responses: moka::sync::Cache<CacheKey, Arc<CachedResponse>>,
+    in_flight: Mutex<HashMap<CacheKey, watch::Sender<SharedResult>>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum CacheMode {
+    Read,
+    /// The request is always sent, and its answer is stored.
+    Refresh,
 }
 
 pub(crate) enum Lookup {
-    Fresh(Arc<Copy>),
+    Fresh(Arc<CachedResponse>),
     /// The same request is in flight.
-    Follow(watch::Receiver<Outcome>),
-    Lead(Lead),
+    Follow(watch::Receiver<SharedResult>),
+    Lead(Leader),
 }
 
 impl Cache {
     pub fn new(rules: config::Cache) -> Self {
-        let copies = moka::sync::Cache::builder()
+        let responses = moka::sync::Cache::builder()
             .max_capacity(rules.max_size as u64)
-            .weigher(|_, copy: &Arc<Copy>| u32::try_from(copy.body.len() + OVERHEAD).unwrap_or(u32::MAX))
+            .weigher(|_, response: &Arc<CachedResponse>| {
+                u32::try_from(response.body.len() + OVERHEAD).unwrap_or(u32::MAX)
+            })
             .time_to_live(rules.stale_for.max(rules.fresh_for))
             .eviction_policy(EvictionPolicy::lru())
             .build();
-        Self { rules, copies, in_flight: Mutex::default() }
+        Self { rules, responses, in_flight: Mutex::default() }
     }
 
-    /// With `may_read` off the request makes its own call, whose answer is still kept.
-    pub fn look_up(self: &Arc<Self>, key: Key, may_read: bool, now: Instant) -> Lookup {
-        let lead = |followers| Lookup::Lead(Lead { cache: self.clone(), key, may_read, followers });
-        if !may_read || self.rules.fresh_for.is_zero() {
+    /// Finds a fresh response that `is_usable`, or else the leader to follow, or else makes the request the leader.
+    pub fn look_up(
+        self: &Arc<Self>,
+        key: CacheKey,
+        mode: CacheMode,
+        is_usable: impl Fn(&CachedResponse) -> bool,
+        now: Instant,
+    ) -> Lookup {
+        let lead = |followers| Lookup::Lead(Leader { cache: self.clone(), key, mode, followers });
+        if mode == CacheMode::Refresh || self.rules.fresh_for.is_zero() {
             return lead(None);
         }
-        // A leader keeps its copy before it leaves this table, so under the lock one of the two is seen.
+        // A leader stores its response before it leaves this table, so under the lock one of the two is seen.
         let mut in_flight = lock(&self.in_flight);
-        if let Some(copy) = self.copies.get(&key).filter(|copy| now < copy.kept_at + self.rules.fresh_for) {
-            return Lookup::Fresh(copy);
+        let fresh = self.responses.get(&key).filter(|response| now < response.stored_at + self.rules.fresh_for);
+        if let Some(response) = fresh.filter(|response| is_usable(response)) {
+            return Lookup::Fresh(response);
         }
         match in_flight.get(&key) {
             Some(leader) => Lookup::Follow(leader.subscribe()),
@@ -98,28 +114,28 @@ impl Cache {
     }
 }
 
-/// A request's duty to make the call, and to tell the cache and any followers how it ended.
+/// The single-flight leader: the one of several equal requests that is sent. It shares its result with the others.
 #[derive(Debug)]
-pub(crate) struct Lead {
+pub(crate) struct Leader {
     cache: Arc<Cache>,
-    key: Key,
-    may_read: bool,
-    followers: Option<watch::Sender<Outcome>>,
+    key: CacheKey,
+    mode: CacheMode,
+    followers: Option<watch::Sender<SharedResult>>,
 }
 
-impl Lead {
-    /// A copy that may stand in for a wait or an error.
-    pub fn stale(&self, now: Instant) -> Option<Arc<Copy>> {
-        let copy = self.may_read.then(|| self.cache.copies.get(&self.key)).flatten();
-        copy.filter(|copy| now < copy.kept_at + self.cache.rules.stale_for)
+impl Leader {
+    /// A stale response that may stand in for a wait or an error.
+    pub fn stale(&self, now: Instant) -> Option<Arc<CachedResponse>> {
+        let response = (self.mode == CacheMode::Read).then(|| self.cache.responses.get(&self.key)).flatten();
+        response.filter(|response| now < response.stored_at + self.cache.rules.stale_for)
     }
 
     pub fn has_followers(&self) -> bool {
         self.followers.as_ref().is_some_and(|followers| followers.receiver_count() > 0)
     }
 
-    /// Ends once nobody follows.
-    pub fn deserted(&self) -> impl Future<Output = ()> + use<> {
+    /// Ends once it has no followers.
+    pub fn no_followers(&self) -> impl Future<Output = ()> + use<> {
         let followers = self.followers.clone();
         async move {
             if let Some(followers) = followers {
@@ -128,21 +144,21 @@ impl Lead {
         }
     }
 
-    pub fn keep(self, body: &[u8], origin: Attempt, now: Instant) {
+    pub fn store(self, body: &[u8], origin: Attempt, now: Instant) {
         // Copied, or a small answer would pin the large buffer that it was read into.
-        let copy = Arc::new(Copy { body: Bytes::copy_from_slice(body), origin, kept_at: now });
-        self.cache.copies.insert(self.key, copy.clone());
-        self.tell(Ok(copy));
+        let response = Arc::new(CachedResponse { body: Bytes::copy_from_slice(body), origin, stored_at: now });
+        self.cache.responses.insert(self.key, response.clone());
+        self.share(Ok(response));
     }
 
-    pub fn tell(self, outcome: Result<Arc<Copy>, Error>) {
+    pub fn share(self, result: Result<Arc<CachedResponse>, Error>) {
         if let Some(followers) = &self.followers {
-            followers.send_replace(Some(outcome));
+            followers.send_replace(Some(result));
         }
     }
 }
 
-impl Drop for Lead {
+impl Drop for Leader {
     fn drop(&mut self) {
         if self.followers.is_some() {
             lock(&self.cache.in_flight).remove(&self.key);

@@ -6,15 +6,13 @@
 use std::collections::{BTreeSet, HashSet};
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use moka::policy::EvictionPolicy;
 
 use super::CacheKey;
-#[cfg(feature = "redis")]
-use super::redis::SharedCopies;
 use crate::{
     config,
-    types::Issuer,
+    types::{Error, Issuer},
     wire::{History, Links, Object, Request, StoredTurn, is_our_id},
 };
 
@@ -24,8 +22,17 @@ const OVERHEAD: usize = 256;
 pub(crate) struct Conversations {
     /// `None` if no copies are kept. When they are shared, this has only those that Redis could not take.
     memory: Option<moka::sync::Cache<CacheKey, Bytes>>,
-    #[cfg(feature = "redis")]
-    pub shared: Option<SharedCopies>,
+    shared: Option<Box<dyn RemoteCopies>>,
+}
+
+/// A store of copies that other processes can read too.
+pub(crate) trait RemoteCopies: Send + Sync {
+    fn get(&self, key: CacheKey) -> BoxFuture<'_, Option<Bytes>>;
+
+    /// Returns whether the value was stored.
+    fn put<'a>(&'a self, key: CacheKey, value: &'a [u8]) -> BoxFuture<'a, bool>;
+
+    fn remove(&self, key: CacheKey) -> BoxFuture<'_, Result<(), Error>>;
 }
 
 fn response_key(credential: &[u8], id: &str) -> CacheKey {
@@ -37,7 +44,7 @@ fn item_key(credential: &[u8], id: &str) -> CacheKey {
 }
 
 impl Conversations {
-    pub fn new(rules: &config::Conversations) -> Self {
+    pub fn new(rules: &config::Conversations, shared: Option<Box<dyn RemoteCopies>>) -> Self {
         let memory = rules.keep.then(|| {
             moka::sync::Cache::builder()
                 .max_capacity(rules.max_size as u64)
@@ -46,11 +53,7 @@ impl Conversations {
                 .eviction_policy(EvictionPolicy::lru())
                 .build()
         });
-        Self {
-            memory,
-            #[cfg(feature = "redis")]
-            shared: None,
-        }
+        Self { memory, shared }
     }
 
     /// Whether the response to `request` is one to keep.
@@ -58,11 +61,11 @@ impl Conversations {
         self.memory.is_some() && request.is_stored()
     }
 
-    /// Keeps a request's input with its `response`, which `issuer` answered.
-    pub async fn keep(&self, credential: &[u8], request: &Request, response: Bytes, issuer: Issuer) {
+    /// Keeps a request's input with its `response`, which `holder` may have stored too.
+    pub async fn keep(&self, credential: &[u8], request: &Request, response: Bytes, holder: Option<Issuer>) {
         let Ok(response) = Object::parse(response) else { return };
         let Some(id) = response.get::<String>("id") else { return };
-        let holder = (!is_our_id(&id)).then_some(issuer);
+        let holder = holder.filter(|_| !is_our_id(&id));
         let Some(turn) = StoredTurn::new(request, &response, holder) else { return };
         let items = turn.output_by_id().into_iter().map(|(item, _)| (item_key(credential, &item), id.clone().into()));
         let entries = items.chain([(response_key(credential, &id), turn.bytes().clone())]);
@@ -81,7 +84,9 @@ impl Conversations {
         while let Some(id) = next {
             let turn = self.find(credential, &id).await?;
             // A provider that reuses its ids can make a circle.
-            visited.insert(id).then_some(())?;
+            if !visited.insert(id) {
+                return None;
+            }
             next = turn.previous();
             earlier.push(turn);
         }
@@ -93,10 +98,11 @@ impl Conversations {
     }
 
     /// Removes a response, and with it the way to its items and to the turns before it.
-    pub async fn remove(&self, credential: &[u8], id: &str) -> Result<(), crate::types::Error> {
+    pub async fn remove(&self, credential: &[u8], id: &str) -> Result<(), Error> {
         let key = response_key(credential, id);
-        self.memory.iter().for_each(|memory| memory.invalidate(&key));
-        #[cfg(feature = "redis")]
+        if let Some(memory) = &self.memory {
+            memory.invalidate(&key);
+        }
         if let Some(shared) = &self.shared {
             shared.remove(key).await?;
         }
@@ -105,7 +111,6 @@ impl Conversations {
 
     async fn get(&self, key: CacheKey) -> Option<Bytes> {
         let local = self.memory.as_ref()?.get(&key);
-        #[cfg(feature = "redis")]
         if let (None, Some(shared)) = (&local, &self.shared) {
             return shared.get(key).await;
         }
@@ -113,12 +118,13 @@ impl Conversations {
     }
 
     async fn put(&self, key: CacheKey, value: Bytes) {
-        #[cfg(feature = "redis")]
         if let Some(shared) = &self.shared
             && shared.put(key, &value).await
         {
             return;
         }
-        self.memory.iter().for_each(|memory| memory.insert(key, value.clone()));
+        if let Some(memory) = &self.memory {
+            memory.insert(key, value);
+        }
     }
 }

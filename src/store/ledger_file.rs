@@ -14,7 +14,7 @@ use std::{
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 
-use super::book::{Book, Entry, Kind, date_of, day_of};
+use super::spend_table::{Entry, Kind, SpendTable, date_of, day_of};
 use crate::{
     config::ConfigError,
     types::{Totals, Usage, Usd},
@@ -45,9 +45,9 @@ struct Row {
     microseconds: u64,
 }
 
-fn lines(book: &Book) -> io::Result<Vec<u8>> {
+fn lines(table: &SpendTable) -> io::Result<Vec<u8>> {
     let mut out = Vec::new();
-    for (entry, totals) in &book.0 {
+    for (entry, totals) in &table.0 {
         let row = Row {
             day: date_of(entry.day),
             provider: entry.provider.clone(),
@@ -66,8 +66,8 @@ fn lines(book: &Book) -> io::Result<Vec<u8>> {
     Ok(out)
 }
 
-/// The book in `bytes`, or what is wrong with them.
-pub(super) fn parse(bytes: &[u8]) -> Result<Book, String> {
+/// The table in `bytes`, or what is wrong with them.
+pub(super) fn parse(bytes: &[u8]) -> Result<SpendTable, String> {
     let (whole, torn) = bytes.split_at(memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1));
     let mut lines = (1..).zip(whole.split(|byte| *byte == b'\n')).filter(|(_, line)| !line.trim_ascii().is_empty());
     let header = lines.next().and_then(|(_, line)| serde_json::from_slice::<Header>(line).ok());
@@ -75,7 +75,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Book, String> {
     if header.understudy_ledger != FORMAT {
         return Err(format!("has format {}, and this release reads format {FORMAT}", header.understudy_ledger));
     }
-    let (mut book, mut rows) = (Book::default(), 0);
+    let (mut table, mut rows) = (SpendTable::default(), 0);
     for (number, line) in lines {
         let row: Row = serde_json::from_slice(line).map_err(|_| format!("is damaged at line {number}"))?;
         let totals = Totals {
@@ -86,14 +86,14 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Book, String> {
             unpriced_requests: row.unpriced_requests,
             time: Duration::from_micros(row.microseconds),
         };
-        book.add(Entry { day: day_of(row.day), provider: row.provider, model: row.model, kind: row.kind }, totals);
+        table.add(Entry { day: day_of(row.day), provider: row.provider, model: row.model, kind: row.kind }, totals);
         rows += 1;
     }
     // After a power cut the torn line may be zeros.
     if rows < header.rows || torn.first().is_some_and(|byte| !matches!(byte, b'{' | 0)) {
         return Err("is damaged at its end".into());
     }
-    Ok(book)
+    Ok(table)
 }
 
 fn mistake(path: &Path, why: impl std::fmt::Display) -> ConfigError {
@@ -101,13 +101,23 @@ fn mistake(path: &Path, why: impl std::fmt::Display) -> ConfigError {
 }
 
 /// Reads a ledger, which another process may be writing. `None` if there is none yet.
-pub(super) fn read(path: &Path) -> Result<Option<Book>, ConfigError> {
+pub(super) fn read(path: &Path) -> Result<Option<SpendTable>, ConfigError> {
     let fix = "mend or restore it, or move it away to count from zero";
     match fs::read(path) {
         Ok(bytes) => parse(&bytes).map(Some).map_err(|why| mistake(path, why).fix(fix)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(mistake(path, format_args!("cannot be read: {error}"))),
     }
+}
+
+pub(super) fn check(path: &Path) -> Result<(), ConfigError> {
+    read(path)?;
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+    folder.map_or(Ok(()), |folder| fs::read_dir(folder).map(drop).map_err(|error| unwritable(path, &error)))
+}
+
+fn unwritable(path: &Path, error: &io::Error) -> ConfigError {
+    mistake(path, format_args!("cannot be written: {error}")).fix("set `ledger` under `[budget]` to a writable path")
 }
 
 /// A ledger that this process alone writes.
@@ -123,21 +133,18 @@ pub(super) struct LedgerFile {
 }
 
 impl LedgerFile {
-    pub fn open(named: &Path) -> Result<(Self, Book), ConfigError> {
+    pub fn open(named: &Path) -> Result<(Self, SpendTable), ConfigError> {
         let path = fs::canonicalize(named).unwrap_or_else(|_| named.into());
-        let unwritable = |error: io::Error| {
-            mistake(named, format_args!("cannot be written: {error}"))
-                .fix("set `ledger` under `[budget]` to a writable path")
-        };
+        let unwritable = |error| unwritable(named, &error);
         let lock = File::create(path.with_added_extension("lock")).map_err(unwritable)?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => mistake(named, "is in use by another process")
                 .fix("send the requests to that one, share a budget through `[redis]`, or give each its own `ledger`"),
             TryLockError::Error(error) => unwritable(error),
         })?;
-        let book = read(named)?.unwrap_or_default();
-        let (file, length) = replace(&path, &book).map_err(unwritable)?;
-        Ok((Self { path, file, length, appended: 0, _lock: lock }, book))
+        let table = read(named)?.unwrap_or_default();
+        let (file, length) = replace(&path, &table).map_err(unwritable)?;
+        Ok((Self { path, file, length, appended: 0, _lock: lock }, table))
     }
 
     pub fn path(&self) -> &Path {
@@ -145,7 +152,7 @@ impl LedgerFile {
     }
 
     /// Saves `new` whole or not at all.
-    pub fn append(&mut self, new: &Book) -> io::Result<()> {
+    pub fn append(&mut self, new: &SpendTable) -> io::Result<()> {
         let lines = lines(new)?;
         // An earlier try may have left half its lines.
         self.file.set_len(self.length)?;
@@ -157,7 +164,7 @@ impl LedgerFile {
     }
 
     /// Rewrites the file as `saved` if it has grown long or has been deleted.
-    pub fn tidy(&mut self, saved: &Book) -> io::Result<()> {
+    pub fn tidy(&mut self, saved: &SpendTable) -> io::Result<()> {
         if self.appended >= COMPACT_AFTER || !self.path.exists() {
             ((self.file, self.length), self.appended) = (replace(&self.path, saved)?, 0);
         }
@@ -165,13 +172,13 @@ impl LedgerFile {
     }
 }
 
-fn whole(book: &Book) -> io::Result<Vec<u8>> {
-    let header = serde_json::to_vec(&Header { understudy_ledger: FORMAT, rows: book.0.len() })?;
-    Ok([header, b"\n".to_vec(), lines(book)?].concat())
+fn whole(table: &SpendTable) -> io::Result<Vec<u8>> {
+    let header = serde_json::to_vec(&Header { understudy_ledger: FORMAT, rows: table.0.len() })?;
+    Ok([header, b"\n".to_vec(), lines(table)?].concat())
 }
 
-fn replace(path: &Path, book: &Book) -> io::Result<(File, u64)> {
-    let (bytes, draft) = (whole(book)?, path.with_added_extension("new"));
+fn replace(path: &Path, table: &SpendTable) -> io::Result<(File, u64)> {
+    let (bytes, draft) = (whole(table)?, path.with_added_extension("new"));
     let mut file = File::create(&draft)?;
     file.write_all(&bytes)?;
     file.sync_all()?;
@@ -179,15 +186,15 @@ fn replace(path: &Path, book: &Book) -> io::Result<(File, u64)> {
     Ok((file, bytes.len() as u64))
 }
 
-/// Any bytes are refused, or else give a book that can be reported and that is the same once it is written again.
+/// Any bytes are refused, or else give a table that can be reported and that is the same once it is written again.
 #[cfg(fuzzing)]
 pub fn ledger(data: &[u8]) {
-    let Ok(book) = parse(data) else { return };
-    assert!(serde_json::to_vec(&book.report()).is_ok());
+    let Ok(table) = parse(data) else { return };
+    assert!(serde_json::to_vec(&table.report()).is_ok());
     let longest = Duration::from_micros(u64::MAX);
     let kept =
-        book.0.iter().map(|(entry, totals)| (entry.clone(), Totals { time: totals.time.min(longest), ..*totals }));
-    assert_eq!(parse(&whole(&book).unwrap()), Ok(Book(kept.collect())));
+        table.0.iter().map(|(entry, totals)| (entry.clone(), Totals { time: totals.time.min(longest), ..*totals }));
+    assert_eq!(parse(&whole(&table).unwrap()), Ok(SpendTable(kept.collect())));
 }
 
 #[cfg(test)]
@@ -205,9 +212,9 @@ mod tests {
 
     #[test]
     fn format_1_reads_and_writes_the_same() {
-        let book = parse(WRITTEN.as_bytes()).unwrap();
-        assert_eq!(book.spent(20_821, Some("a")), Usd::from_picodollars(7000));
-        assert!(WRITTEN.as_bytes().ends_with(&lines(&book).unwrap()));
+        let table = parse(WRITTEN.as_bytes()).unwrap();
+        assert_eq!(table.spent(20_821, Some("a")), Usd::from_picodollars(7000));
+        assert!(WRITTEN.as_bytes().ends_with(&lines(&table).unwrap()));
     }
 
     #[test]

@@ -9,13 +9,13 @@ use std::{
 use genai_prices::{PriceRequest, UsageKey};
 
 use crate::{
-    config::{Endpoint, Price, Settings},
+    config::{Price, ProviderSettings, Settings},
     types::{Rates, Usage, Usd},
 };
 
 /// Some prices change with the hour.
-const QUOTE_LIFE: Duration = Duration::from_mins(5);
-const MOST_QUOTES: usize = 1024;
+const QUOTE_TTL: Duration = Duration::from_mins(5);
+const MAX_QUOTES: usize = 1024;
 /// No price tier begins below this many prompt tokens, so under it one set of rates serves every call.
 const BELOW_TIERS: u64 = 16_000;
 
@@ -46,9 +46,9 @@ pub(crate) struct Listing {
 
 impl Listing {
     /// The vendor is the one at the provider's URL. Behind an unknown URL it is whoever makes the model.
-    fn find(endpoint: &Endpoint, model: &str) -> Option<Self> {
+    fn find(provider: &ProviderSettings, model: &str) -> Option<Self> {
         let (nothing, url) =
-            (genai_prices::Usage::new(), format!("https://{}{}", endpoint.url.authority, endpoint.url.path));
+            (genai_prices::Usage::new(), format!("https://{}{}", provider.url.authority, provider.url.path));
         let found = match genai_prices::calculate(&PriceRequest::new(model, &nothing).with_provider_api_url(&url)) {
             Err(error) if error.kind() == genai_prices::ErrorKind::ProviderNotFound => {
                 genai_prices::calculate(&PriceRequest::new(model, &nothing))
@@ -90,25 +90,33 @@ impl Listing {
 #[derive(Debug)]
 pub(crate) struct Prices {
     settings: Arc<Settings>,
-    endpoint: Arc<Endpoint>,
+    provider: Arc<ProviderSettings>,
     quotes: HashMap<Arc<str>, (Tariff, Instant)>,
 }
 
 impl Prices {
-    pub fn new(settings: Arc<Settings>, endpoint: Arc<Endpoint>) -> Self {
-        Self { settings, endpoint, quotes: HashMap::new() }
+    pub fn new(settings: Arc<Settings>, provider: Arc<ProviderSettings>) -> Self {
+        Self { settings, provider, quotes: HashMap::new() }
+    }
+
+    /// Loads the built-in table if this provider can need it. That takes tens of milliseconds, which no handler may.
+    pub fn load_table(&mut self, now: Instant) {
+        let unlisted = self.provider.models.is_empty().then(|| Arc::from("gpt-4o"));
+        for model in self.provider.clone().models.values().chain(&unlisted) {
+            self.tariff(model, now);
+        }
     }
 
     pub fn tariff(&mut self, model: &Arc<str>, now: Instant) -> Tariff {
-        if let Some((tariff, _)) = self.quotes.get(model).filter(|(_, at)| now < *at + QUOTE_LIFE) {
+        if let Some((tariff, _)) = self.quotes.get(model).filter(|(_, at)| now < *at + QUOTE_TTL) {
             return tariff.clone();
         }
         let listed = || {
-            let listing = (!self.endpoint.preset.is_local).then(|| Listing::find(&self.endpoint, model))??;
+            let listing = (!self.provider.preset.is_local).then(|| Listing::find(&self.provider, model))??;
             Some(Tariff::Listed(listing.rates()?, listing.into()))
         };
         let tariff = self.settings.config.prices.get(&**model).map(fixed).or_else(listed).unwrap_or(Tariff::Unknown);
-        if self.quotes.len() >= MOST_QUOTES {
+        if self.quotes.len() >= MAX_QUOTES {
             self.quotes.clear();
         }
         self.quotes.insert(model.clone(), (tariff.clone(), now));

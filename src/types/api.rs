@@ -28,11 +28,8 @@ pub(crate) enum Api {
 }
 
 impl Api {
-    /// The one at this path below a base URL.
     #[cfg(feature = "gateway")]
-    pub fn at(path: &str) -> Option<Self> {
-        [Self::Chat, Self::Messages, Self::Embeddings, Self::Responses].into_iter().find(|api| api.path() == path)
-    }
+    pub const ALL: [Self; 4] = [Self::Chat, Self::Responses, Self::Messages, Self::Embeddings];
 
     /// Its path below a base URL.
     pub fn path(self) -> &'static str {

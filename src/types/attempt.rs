@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cost, Usage, seconds, spoken};
+use super::{Cost, Usage, format_duration, seconds};
 
 /// The judgement of one attempt. It decides what happens to both the request and the provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -142,7 +142,7 @@ impl fmt::Display for Attempt {
             (Verdict::CallersFault, _) => "rejected the request",
             (Verdict::Abandoned, _) => "was cancelled",
         };
-        write!(f, "{} ({}) {happened} after {}", self.provider, self.model, spoken(self.duration))?;
+        write!(f, "{} ({}) {happened} after {}", self.provider, self.model, format_duration(self.duration))?;
         self.message.iter().try_for_each(|message| write!(f, ": {message}"))
     }
 }

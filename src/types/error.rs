@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use bytes::Bytes;
 
-use super::{Attempt, spoken};
+use super::{Attempt, format_duration};
 
 /// What kind of end a request met.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -101,8 +101,8 @@ impl Error {
         Self::new(ErrorKind::ShuttingDown, "Understudy is shutting down")
     }
 
-    /// The same story under another heading.
-    pub(crate) fn retold(mut self, kind: ErrorKind, headline: String) -> Self {
+    /// The same attempts and notes, as another kind of error.
+    pub(crate) fn with_headline(mut self, kind: ErrorKind, headline: String) -> Self {
         (self.0.kind, self.0.headline, self.0.rejection) = (kind, headline, None);
         self
     }
@@ -185,7 +185,7 @@ impl fmt::Display for Error {
             write!(f, "\n  {number}. {attempt}")?;
         }
         self.0.notes.iter().try_for_each(|note| write!(f, "\n  {note}"))?;
-        self.0.retry_after.iter().try_for_each(|wait| write!(f, "\n  Try again in {}.", spoken(*wait)))
+        self.0.retry_after.iter().try_for_each(|wait| write!(f, "\n  Try again in {}.", format_duration(*wait)))
     }
 }
 

@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::{Repair, Verdict};
 
-/// Whom a failure speaks against.
+/// What a failure counts against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
     /// The model that was asked; its siblings may be well.
@@ -82,8 +82,8 @@ pub(crate) struct FailureDetails {
     pub what: Cow<'static, str>,
     /// The provider's words. They may quote the prompt, so they are never logged.
     pub said: Option<String>,
-    /// How long the provider asked us to stay away.
-    pub hint: Option<Duration>,
+    /// The wait that the provider asked for, as in `Retry-After`.
+    pub retry_after: Option<Duration>,
     /// The provider said that asking it again is useless.
     pub is_final: bool,
     /// The provider's error, for a caller who should get it as it came.
@@ -94,6 +94,8 @@ pub(crate) struct FailureDetails {
     pub code: Option<String>,
     pub param: Option<String>,
     pub request_id: Option<String>,
+    /// What the provider was not sent.
+    pub left_out: Vec<String>,
     /// The change with which the same provider may accept the request.
     pub repair: Option<Repair>,
 }
@@ -107,13 +109,14 @@ impl Failure {
             status: None,
             what: what.into(),
             said: None,
-            hint: None,
+            retry_after: None,
             is_final: false,
             body: None,
             class: None,
             code: None,
             param: None,
             request_id: None,
+            left_out: Vec::new(),
             repair: None,
         }))
     }
@@ -141,8 +144,8 @@ impl Failure {
         matches!(self.class, Some(ErrorClass::BadRequest | ErrorClass::Unsupported))
     }
 
-    /// No call was made, for want of something on our own machine.
-    pub fn is_shortage(&self) -> bool {
+    /// Whether nothing was sent, for want of something on our own machine.
+    pub fn is_local(&self) -> bool {
         self.scope == Scope::Ours && self.delivery == Delivery::Unsent
     }
 

@@ -35,4 +35,4 @@ pub use status::{
 };
 #[cfg(feature = "cli")]
 pub(crate) use text::steers;
-pub(crate) use text::{one_line, seconds, spoken};
+pub(crate) use text::{format_duration, one_line, seconds};

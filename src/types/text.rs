@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serializer;
 
-const LONGEST_LINE: usize = 500;
+const MAX_LINE: usize = 500;
 
 /// Whether a character does something to a terminal or a line, and is not just shown.
 pub(crate) fn steers(c: char) -> bool {
@@ -14,13 +14,13 @@ pub(crate) fn steers(c: char) -> bool {
 /// Outside text as one bounded line that cannot move a cursor, reverse a line or forge a log entry.
 pub(crate) fn one_line(text: &str) -> String {
     let mut characters = text.trim().chars().map(|c| if steers(c) { ' ' } else { c });
-    let mut line: String = characters.by_ref().take(LONGEST_LINE).collect();
+    let mut line: String = characters.by_ref().take(MAX_LINE).collect();
     line.extend(characters.next().map(|_| '…'));
     line
 }
 
 /// A duration with as much precision as a reader needs.
-pub(crate) fn spoken(duration: Duration) -> String {
+pub(crate) fn format_duration(duration: Duration) -> String {
     match duration.as_secs() {
         0 => format!("{} ms", duration.as_millis()),
         1..10 => format!("{:.1} s", duration.as_secs_f64()),

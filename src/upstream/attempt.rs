@@ -1,4 +1,4 @@
-//! One attempt: from sending a request to a whole reply, a stream's first content, or a failure.
+//! One attempt over HTTP: from sending a request to a whole reply, a stream's first content, or a failure.
 
 use std::{
     rc::Rc,
@@ -8,24 +8,24 @@ use std::{
 
 use actix_http::header::HeaderMap;
 
-use super::{Client, Destination, Flow, body::Body, client::Response};
+use super::{Client, Destination, UpstreamStream, body::Body, client::Response};
 use crate::{
-    store::{Held, unix_time},
-    types::{Failure, Repair, Verdict},
+    blocking,
+    config::ProviderSettings,
+    store::{MemoryPermit, unix_time},
+    types::{Failure, Repair, Scope, Verdict},
     wire::{self, Accepted, AnswerOptions, Outgoing, Recipient, Request, StreamReader, protocol},
 };
 
-/// What an attempt needs.
-pub(crate) struct Exchange {
-    pub client: Rc<Client>,
-    pub request: Rc<Request>,
+/// A request on its way to one provider.
+pub(crate) struct UpstreamRequest {
+    pub request: Arc<Request>,
     /// The provider's own name for the model.
     pub model: Arc<str>,
     pub role: Role,
     /// The repairs that earlier attempts of this request have called for at this provider.
     pub repairs: Vec<Repair>,
-    /// Counts the reply's bytes while they are read.
-    pub held: Held,
+    pub forwarded: Forwarded,
 }
 
 /// A provider's place in the route, as far as the form of a request depends on it. See [`Recipient`].
@@ -46,100 +46,140 @@ pub(crate) struct Forwarded {
     pub query: Option<String>,
 }
 
-/// The beginning of an answer, in the caller's API.
-pub(crate) enum Answered {
-    Whole(Accepted, ResponseMeta),
-    Stream(Box<Flow>),
+/// The beginning of an answer, in the caller's protocol.
+pub(crate) enum FirstResponse {
+    Plain(Accepted, ResponseMeta),
+    Stream(Box<UpstreamStream>),
 }
 
-/// What a response's headers say.
+/// What is known of a response beside its body.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ResponseMeta {
     /// The cooldown that its rate-limit headers call for.
     pub cooldown: Option<Duration>,
     pub request_id: Option<String>,
+    /// What its request was sent without.
+    pub left_out: Vec<String>,
 }
 
-impl Exchange {
-    /// Builds the request as this provider gets it. Returns what that leaves out, and the attempt, which has not begun.
-    pub fn start(
-        mut self,
-        forwarded: &Forwarded,
-        now: Instant,
-    ) -> (Vec<String>, impl Future<Output = Result<Answered, Failure>> + use<>) {
-        let mut repairs = self.client.remote.repairs.of(&self.model, now);
-        repairs.extend_from_slice(&self.repairs);
-        let mut outgoing = Outgoing::new(&self.request, &self.recipient(repairs.clone()));
-        let left_out = outgoing.as_mut().map_or_default(|outgoing| std::mem::take(&mut outgoing.left_out.0));
-        let native_api = outgoing.as_ref().ok().filter(|outgoing| !outgoing.is_translated()).map(|one| one.api);
+/// What writing an answer to `request` takes from the clock and from chance.
+pub(crate) fn answer_options(request: &Request) -> AnswerOptions {
+    AnswerOptions {
+        unix_time: unix_time().as_secs(),
+        nonce: rand::random(),
+        shows_usage: request.asks_for_usage(),
+        is_compaction: request.is_compaction,
+    }
+}
+
+/// Everything that decides the bytes which a provider gets. It can go to another thread, for very large requests.
+#[derive(Clone)]
+struct Encoding {
+    request: Arc<Request>,
+    provider: Arc<ProviderSettings>,
+    model: Arc<str>,
+    role: Role,
+    repairs: Vec<Repair>,
+}
+
+impl UpstreamRequest {
+    /// Sends it. `memory` counts the reply's bytes while they are read.
+    pub async fn send(self, client: Rc<Client>, memory: MemoryPermit, now: Instant) -> Result<FirstResponse, Failure> {
+        let Self { request, model, role, repairs: new_repairs, forwarded } = self;
+        let mut repairs = client.connector.repairs.of(&model, now);
+        repairs.extend_from_slice(&new_repairs);
+        let size = request.size();
+        let encoding = Encoding { request, provider: client.connector.provider.clone(), model, role, repairs };
+        let (outgoing, encoding) =
+            blocking::run_sized(size, move || (Outgoing::new(&encoding.request, &encoding.recipient()), encoding))
+                .await;
+        let mut outgoing = outgoing?;
+
+        let native_api = (!outgoing.is_translated()).then_some(outgoing.api);
         let headers = wire::headers::for_provider(&forwarded.headers, native_api);
-        let query = forwarded.query.clone().filter(|_| native_api.is_some());
-        let attempt = async move {
-            let mut outgoing = outgoing?;
-            let to = Destination::Model { api: outgoing.api, is_compaction: outgoing.is_compaction, query };
-            let may_resend = !self.request.has_side_effects();
-            let response = self.client.send(&to, &headers, &outgoing.pieces, may_resend).await?;
-            match self.receive(response, &mut outgoing).await {
-                Ok(answered) => {
-                    self.client.remote.repairs.remember(&self.model, &self.repairs, now);
-                    Ok(answered)
-                }
-                Err(failure) => Err(self.explain(failure, &outgoing, repairs)),
-            }
+        let query = forwarded.query.filter(|_| native_api.is_some());
+        let to = Destination::Model { api: outgoing.api, is_compaction: outgoing.is_compaction, query };
+        let result = match client.send(&to, &headers, &outgoing.pieces, encoding.request.idempotency()).await {
+            Ok(response) => encoding.receive(response, &mut outgoing, memory).await,
+            Err(failure) => Err(failure),
         };
-        (left_out, attempt)
+        match result {
+            Ok(response) => {
+                client.connector.repairs.remember(&encoding.model, &new_repairs, now);
+                Ok(response)
+            }
+            Err(failure) => Err(blocking::run_sized(size, move || encoding.diagnose(failure, outgoing)).await),
+        }
     }
+}
 
-    fn recipient(&self, repairs: Vec<Repair>) -> Recipient<'_> {
+impl Encoding {
+    fn recipient(&self) -> Recipient<'_> {
         let Role { is_stand_in, owns_unsealed } = self.role;
-        Recipient { endpoint: &self.client.remote.endpoint, model: &self.model, is_stand_in, owns_unsealed, repairs }
+        Recipient {
+            provider: &self.provider,
+            model: &self.model,
+            is_stand_in,
+            owns_unsealed,
+            repairs: self.repairs.clone(),
+        }
     }
 
-    async fn receive(&mut self, mut response: Response, outgoing: &mut Outgoing) -> Result<Answered, Failure> {
+    async fn receive(
+        &self,
+        mut response: Response,
+        outgoing: &mut Outgoing,
+        mut memory: MemoryPermit,
+    ) -> Result<FirstResponse, Failure> {
         let head = response.head();
-        let meta = ResponseMeta { cooldown: wire::quota_cooldown(&head), request_id: head.request_id() };
+        let meta = ResponseMeta {
+            cooldown: wire::quota_cooldown(&head),
+            request_id: head.request_id(),
+            left_out: outgoing.left_out.0.clone(),
+        };
         let is_json = head.header("content-type").is_some_and(|kind| kind.starts_with("application/json"));
         let is_event_stream = head.is_ok() && self.request.is_stream && !is_json;
-        let options = || AnswerOptions {
-            unix_time: unix_time().as_secs(),
-            nonce: rand::random(),
-            shows_usage: self.request.asks_for_usage(),
-            is_compaction: self.request.is_compaction,
-        };
-        let filter = outgoing.take_answer_filter(&self.request, &self.recipient(Vec::new()), options);
+        let filter = outgoing.take_answer_filter(&self.request, &self.recipient(), || answer_options(&self.request));
         let unreadable = |_| Failure::fault("the reply cannot be put in the caller's protocol");
         if !is_event_stream {
-            let body = response.whole(&mut self.held).await?;
+            let body = response.whole(&mut memory).await?;
             let mut reply = wire::classify_reply(outgoing.api, &response.head(), body, &response.redactor)?;
             if !self.request.is_stream {
                 if let Some(filter) = filter {
                     reply.body = filter.reply(reply.body).map_err(unreadable)?;
                 }
-                return Ok(Answered::Whole(reply, meta));
+                return Ok(FirstResponse::Plain(reply, meta));
             }
             response.body = Body::of(wire::as_stream(&reply.body, outgoing.api).map_err(unreadable)?);
         }
-        let reader = StreamReader::new(outgoing.api, self.request.choices, outgoing.hides_usage);
-        Flow::new(response.redactor, response.body, reader, filter, meta, self.held.another()).until_content().await
+        let mut reader = StreamReader::new(outgoing.api, self.request.choices);
+        reader.hides_usage = outgoing.hides_usage;
+        UpstreamStream::new(response.redactor, response.body, reader, filter, meta, memory).until_content().await
     }
 
-    /// Adds the repair that a refusal calls for, and puts its body in the caller's protocol.
-    fn explain(&self, mut failure: Failure, outgoing: &Outgoing, repairs: Vec<Repair>) -> Failure {
-        if failure.class.is_none() {
-            return failure;
+    /// Completes a failure with what depends on the request: its repair, its verdict, and its body for the caller.
+    fn diagnose(&self, mut failure: Failure, outgoing: Outgoing) -> Failure {
+        if failure.class.is_some() {
+            if !failure.is_final {
+                failure.repair = wire::diagnose(&failure, &self.request, &outgoing, &self.recipient());
+            }
+            // A translated request may be rejected for our translation of it, which says nothing against the request.
+            let may_be_our_fault =
+                outgoing.is_translated() && failure.verdict == Verdict::CallersFault && !failure.is_final;
+            // What was not found is more likely the file or the response that the request names than the model.
+            let lacks_stored = failure.scope == Scope::UnknownModel && self.request.stored.is_some();
+            if may_be_our_fault || lacks_stored || failure.repair.is_some() {
+                failure.verdict = Verdict::CannotServe;
+            }
+            if failure.verdict != Verdict::Fault {
+                failure.body = Some(protocol::refusal_body(self.request.api, outgoing.api, &failure));
+            }
         }
-        if !failure.is_final {
-            failure.repair = wire::diagnose(&failure, &self.request, outgoing, &self.recipient(repairs));
+        // A provider ought to know every model that its settings list.
+        if failure.scope == Scope::UnknownModel && !self.provider.models.is_empty() {
+            failure.scope = Scope::Model;
         }
-        // A translated request may be refused for our translation of it, which says nothing against the request.
-        let may_be_our_fault =
-            outgoing.is_translated() && failure.verdict == Verdict::CallersFault && !failure.is_final;
-        if may_be_our_fault || failure.repair.is_some() {
-            failure.verdict = Verdict::CannotServe;
-        }
-        if failure.verdict != Verdict::Fault {
-            failure.body = Some(protocol::refusal_body(self.request.api, outgoing.api, &failure));
-        }
+        failure.left_out = outgoing.left_out.0;
         failure
     }
 }

@@ -17,7 +17,7 @@ use flate2::write::GzDecoder;
 use futures_util::{Stream, StreamExt, stream::LocalBoxStream};
 
 use crate::{
-    store::{Buffers, Held},
+    store::{MemoryBudget, MemoryPermit},
     types::Failure,
 };
 
@@ -97,7 +97,7 @@ impl Body {
     }
 
     /// All of it. A body that comes in one chunk is not copied.
-    pub async fn whole(&mut self, limit: usize, held: &mut Held) -> Result<Bytes, Failure> {
+    pub async fn whole(&mut self, limit: usize, memory: &mut MemoryPermit) -> Result<Bytes, Failure> {
         let first = self.next().await?.unwrap_or_default();
         let mut whole = Vec::new();
         while let Some(chunk) = self.next().await? {
@@ -107,8 +107,8 @@ impl Body {
             if whole.len() + chunk.len() > limit {
                 return Err(Failure::fault(format!("the reply passed {} MiB", limit >> 20)));
             }
-            if !held.grow(chunk.len()) {
-                return Err(Buffers::no_room_for_reply());
+            if !memory.grow(chunk.len()) {
+                return Err(MemoryBudget::no_room_for_reply());
             }
             whole.extend_from_slice(&chunk);
         }

@@ -19,34 +19,37 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::time::timeout;
 
 use super::{
-    Remote,
+    Connector,
     body::{Body, Upload},
-    dial::is_our_shortage,
+    connector::is_our_shortage,
     socket::Stale,
 };
 use crate::{
-    config::{Endpoint, Key},
-    store::Held,
+    blocking,
+    config::{Key, ProviderSettings},
+    store::MemoryPermit,
     types::{Api, Delivery, Failure, Protocol, Scope, Verdict, one_line},
-    wire::{Head, Redactor, classify_refusal},
+    wire::{Head, Idempotency, Redactor, classify_refusal},
 };
 
 /// Below the minute after which most load balancers close an idle connection.
-const IDLE_LIFE: Duration = Duration::from_secs(50);
+const IDLE_TTL: Duration = Duration::from_secs(50);
 /// New connections follow a provider's changes of address.
-const WHOLE_LIFE: Duration = Duration::from_secs(120);
-const ERRAND_TIMEOUT: Duration = Duration::from_secs(15);
+const CONNECTION_TTL: Duration = Duration::from_secs(120);
+const PASSTHROUGH_TIMEOUT: Duration = Duration::from_secs(15);
+/// A key file that takes longer to read, as on a hung mount, leaves the last key in use.
+const KEY_FILE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The version in which requests are translated, and the default for callers who name none.
 const ANTHROPIC_VERSION: &str = "2023-06-01";
 /// Callers choose their queries, so the requests that are kept ready are bounded.
 const MAX_PREPARED: usize = 8;
-const LARGEST_REPLY: usize = 256 << 20;
-const LARGEST_ERROR: usize = 1 << 20;
-/// A provider that has said no gets this long to say why.
+const MAX_REPLY_SIZE: usize = 256 << 20;
+const MAX_ERROR_SIZE: usize = 1 << 20;
+/// How long an error's body may take after its status.
 const ERROR_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Client {
-    pub(super) remote: Arc<Remote>,
+    pub(super) connector: Arc<Connector>,
     pool: RefCell<Option<Pool>>,
     was_used: Cell<bool>,
 }
@@ -82,18 +85,18 @@ impl Response {
     }
 
     /// The whole body. An error's status says enough without it.
-    pub async fn whole(&mut self, held: &mut Held) -> Result<Bytes, Failure> {
+    pub async fn whole(&mut self, memory: &mut MemoryPermit) -> Result<Bytes, Failure> {
         if self.head.status().is_success() {
-            return self.body.whole(LARGEST_REPLY, held).await;
+            return self.body.whole(MAX_REPLY_SIZE, memory).await;
         }
-        let reading = Box::pin(timeout(ERROR_TIMEOUT, self.body.whole(LARGEST_ERROR, held)));
+        let reading = Box::pin(timeout(ERROR_TIMEOUT, self.body.whole(MAX_ERROR_SIZE, memory)));
         Ok(reading.await.ok().and_then(Result::ok).unwrap_or_default())
     }
 }
 
 impl Client {
-    pub fn new(remote: Arc<Remote>) -> Self {
-        Self { remote, pool: RefCell::new(None), was_used: Cell::new(false) }
+    pub fn new(connector: Arc<Connector>) -> Self {
+        Self { connector, pool: RefCell::new(None), was_used: Cell::new(false) }
     }
 
     /// Closes the idle connections if nothing was sent since the last sweep. awc never does.
@@ -107,17 +110,17 @@ impl Client {
         self.pool.take();
     }
 
-    /// A call that runs no model, such as a ping or a look-up. It is free, quick and safe to repeat.
-    pub async fn errand(
+    /// Sends a request that runs no model, such as a ping or a look-up. It is free, quick and safe to repeat.
+    pub async fn pass_through(
         &self,
         to: Destination,
         headers: &HeaderMap,
         body: &[Bytes],
-        mut held: Held,
+        mut memory: MemoryPermit,
     ) -> Result<Bytes, Failure> {
         let running = async {
-            let mut response = self.send(&to, headers, body, true).await?;
-            let body = response.whole(&mut held).await?;
+            let mut response = self.send(&to, headers, body, Idempotency::Repeatable).await?;
+            let body = response.whole(&mut memory).await?;
             let head = response.head();
             if head.is_ok() {
                 Ok(response.redactor.answer(body))
@@ -125,7 +128,9 @@ impl Client {
                 Err(classify_refusal(&head, body, &response.redactor))
             }
         };
-        timeout(ERRAND_TIMEOUT, running).await.unwrap_or_else(|_| Err(Failure::timeout("it did not answer in time")))
+        timeout(PASSTHROUGH_TIMEOUT, running)
+            .await
+            .unwrap_or_else(|_| Err(Failure::timeout("it did not answer in time")))
     }
 
     /// Sends a request and waits for the head of its response, for as long as that takes.
@@ -134,8 +139,12 @@ impl Client {
         to: &Destination,
         headers: &HeaderMap,
         body: &[Bytes],
-        mut may_resend: bool,
+        idempotency: Idempotency,
     ) -> Result<Response, Failure> {
+        if let Some(key) = self.connector.provider.key.as_ref().filter(|key| key.take_refresh()).cloned() {
+            let _ = Box::pin(timeout(KEY_FILE_TIMEOUT, blocking::run(move || key.refresh()))).await;
+        }
+        let mut may_resend = idempotency == Idempotency::Repeatable;
         loop {
             let (request, redactor) = self.prepared(to)?;
             let sending = match (request.get_method() == Method::POST, headers.is_empty()) {
@@ -155,16 +164,17 @@ impl Client {
     }
 
     fn prepared(&self, to: &Destination) -> Result<(FrozenClientRequest, Rc<Redactor>), Failure> {
-        let (endpoint, mut pool) = (&self.remote.endpoint, self.pool.borrow_mut());
+        let provider = &self.connector.provider;
+        let mut pool = self.pool.borrow_mut();
         let pool = pool.get_or_insert_with(|| Pool {
-            client: connect(self.remote.clone()),
+            client: connect(self.connector.clone()),
             key: None,
             redactor: Rc::default(),
             prepared: Vec::new(),
         });
         self.was_used.set(true);
         if let Some(source) =
-            endpoint.key.as_ref().filter(|source| pool.key.is_none() || !matches!(source, Key::Fixed(_)))
+            provider.key.as_ref().filter(|source| pool.key.is_none() || !matches!(source, Key::Fixed(_)))
         {
             let unusable = |why| {
                 Failure::new(Verdict::Unusable, Delivery::Unsent, format!("the key {why}")).within(Scope::Account)
@@ -176,14 +186,14 @@ impl Client {
             }
         }
         let request = match to {
-            Destination::Path(method, path) => pool.request(endpoint, method.clone(), path)?,
+            Destination::Path(method, path) => pool.request(provider, method.clone(), path)?,
             Destination::Model { .. } if let Some((_, known)) = pool.prepared.iter().find(|(known, _)| known == to) => {
                 known.clone()
             }
             Destination::Model { api, is_compaction, query } => {
                 let action = if *is_compaction { "/compact" } else { "" };
-                let query = query.as_ref().map_or_default(|query| endpoint.url.callers_query(query));
-                let request = pool.request(endpoint, Method::POST, &[api.path(), action, &query].concat())?;
+                let query = query.as_ref().map_or_default(|query| provider.url.callers_query(query));
+                let request = pool.request(provider, Method::POST, &[api.path(), action, &query].concat())?;
                 pool.prepared.truncate(MAX_PREPARED - 1);
                 pool.prepared.push((to.clone(), request.clone()));
                 request
@@ -194,8 +204,8 @@ impl Client {
 }
 
 impl Pool {
-    fn request(&self, endpoint: &Endpoint, method: Method, path: &str) -> Result<FrozenClientRequest, Failure> {
-        let url = &endpoint.url;
+    fn request(&self, provider: &ProviderSettings, method: Method, path: &str) -> Result<FrozenClientRequest, Failure> {
+        let url = &provider.url;
         let query = url.query.as_ref().map(|query| format!("{}{query}", if path.contains('?') { '&' } else { '?' }));
         let mut request = (self
             .client
@@ -205,8 +215,8 @@ impl Pool {
         .insert_header((header::USER_AGENT, concat!("understudy/", env!("CARGO_PKG_VERSION"))))
         .insert_header((header::CONTENT_TYPE, "application/json"))
         .insert_header((header::ACCEPT_ENCODING, "identity"));
-        let mut key_header = endpoint.preset.key_header;
-        if endpoint.protocol == Protocol::Anthropic {
+        let mut key_header = provider.preset.key_header;
+        if provider.protocol == Protocol::Anthropic {
             (request, key_header) =
                 (request.insert_header(("anthropic-version", ANTHROPIC_VERSION)), Some("x-api-key"));
         }
@@ -216,20 +226,22 @@ impl Pool {
             (Some(key), _) => request.bearer_auth(key),
             (None, _) => request,
         };
-        let request = endpoint.headers.iter().cloned().fold(request, awc::ClientRequest::insert_header).freeze();
+        let request = provider.headers.iter().cloned().fold(request, awc::ClientRequest::insert_header).freeze();
         request.map_err(|error| unsent(&error.to_string(), Scope::Account))
     }
 }
 
-fn connect(remote: Arc<Remote>) -> awc::Client {
-    let timeout = remote.endpoint.timeouts.connect;
+fn connect(connector: Arc<Connector>) -> awc::Client {
+    let timeout = connector.provider.timeouts.connect;
     let dial = actix_service::fn_service(move |target: ConnectInfo<Uri>| {
-        let remote = remote.clone();
-        async move { Ok(Connection::new(target.request().clone(), Box::pin(remote.dial()).await.map_err(DialError::Io)?)) }
+        let connector = connector.clone();
+        async move {
+            Ok(Connection::new(target.request().clone(), Box::pin(connector.dial()).await.map_err(DialError::Io)?))
+        }
     });
     // A limit on connections would queue calls until they time out, and so blame a healthy provider.
     let connector = awc::Connector::new().connector(dial).limit(0).timeout(timeout);
-    let connector = connector.conn_keep_alive(IDLE_LIFE).conn_lifetime(WHOLE_LIFE);
+    let connector = connector.conn_keep_alive(IDLE_TTL).conn_lifetime(CONNECTION_TTL);
     // A redirect would carry the key to another host. Timeouts are the call's own.
     awc::Client::builder().connector(connector).disable_redirects().disable_timeout().no_default_headers().finish()
 }

@@ -3,14 +3,14 @@
 mod attempt;
 mod body;
 mod client;
-mod dial;
-mod flow;
+mod connector;
 mod repairs;
 mod socket;
+mod stream;
 
-pub(crate) use attempt::{Answered, Exchange, Forwarded, ResponseMeta, Role};
+pub(crate) use attempt::{FirstResponse, Forwarded, ResponseMeta, Role, UpstreamRequest, answer_options};
 pub(crate) use client::{Client, Destination};
 #[cfg(test)]
-pub(crate) use dial::in_memory;
-pub(crate) use dial::{Remote, Trust};
-pub(crate) use flow::Flow;
+pub(crate) use connector::in_memory;
+pub(crate) use connector::{Connector, RootCertificates};
+pub(crate) use stream::UpstreamStream;

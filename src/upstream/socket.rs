@@ -20,7 +20,7 @@ use tokio::{
 
 /// A close that crosses our request arrives within a round trip. A later one is the provider's doing.
 const CROSSING: Duration = Duration::from_secs(1);
-const LARGEST_INTERIM: usize = 64 << 10;
+const MAX_INTERIM_SIZE: usize = 64 << 10;
 /// Where a status line has the first digit of its code.
 const FIRST_DIGIT: usize = "HTTP/1.1 ".len();
 
@@ -101,7 +101,7 @@ impl AsyncRead for Socket {
             drop_interim_responses(&mut self.held);
             if is_final(&self.held) {
                 self.final_response_began();
-            } else if self.held.len() > LARGEST_INTERIM {
+            } else if self.held.len() > MAX_INTERIM_SIZE {
                 return Poll::Ready(Err(io::Error::other("an interim response does not end")));
             }
         }

@@ -60,14 +60,14 @@ pub fn splice(data: &[u8]) {
         assert_eq!(serde_json::from_slice::<Map<_, _>>(&spliced).unwrap(), tree);
     }
     if let Ok(request) = Request::parse(api_of(data.len() as u8), object.bytes().clone()) {
-        let is_stream = !request.is_stream;
-        assert!(request.streaming(is_stream).ok().is_none_or(|other| other.is_stream == is_stream));
+        assert!(request.clone().into_streamed().ok().is_none_or(|streamed| streamed.is_stream));
+        assert!(request.into_plain().ok().is_none_or(|plain| !plain.is_stream));
     }
 }
 
 /// The reader, what it passed on, and whether it found a fault.
 fn read(api: Api, stream: &[u8], chunk_size: usize) -> (StreamReader, Vec<u8>, bool) {
-    let (mut reader, mut runs) = (StreamReader::new(api, 1, false), Vec::new());
+    let (mut reader, mut runs) = (StreamReader::new(api, 1), Vec::new());
     let has_failed = stream.chunks(chunk_size).any(|chunk| {
         let chunk = Bytes::copy_from_slice(chunk);
         reader.read(chunk, &mut runs, &Redactor::default(), || SystemTime::UNIX_EPOCH).is_err()
@@ -115,7 +115,7 @@ pub fn verdict(data: &[u8]) {
         Err(failure) => {
             let message = failure.message();
             assert!(
-                failure.hint <= Some(retry_after::MAX_RETRY_AFTER)
+                failure.retry_after <= Some(retry_after::MAX_RETRY_AFTER)
                     && !message.contains(char::is_control)
                     && !message.contains(KEY)
             );
@@ -128,9 +128,9 @@ pub fn translation(data: &[u8]) {
     let [api, vendor, text @ ..] = data else { return };
     let from = api_of(api % 3);
     let to = api_of((api % 3 + 1 + api / 3 % 2) % 3);
-    let endpoint = &VENDORS.endpoints[usize::from(*vendor) % VENDORS.endpoints.len()];
+    let provider = &VENDORS.providers[usize::from(*vendor) % VENDORS.providers.len()];
     if let Ok(request) = Request::parse(from, Bytes::copy_from_slice(text)) {
-        let primary = Recipient::primary(endpoint, "gpt-6");
+        let primary = Recipient::primary(provider, "gpt-6");
         let stand_in = Recipient { is_stand_in: true, owns_unsealed: false, ..primary.clone() };
         let portable = Recipient { repairs: vec![Repair::Portable { is_for_all: false }], ..stand_in.clone() };
         for recipient in [primary, stand_in, portable] {
@@ -144,7 +144,7 @@ pub fn translation(data: &[u8]) {
     if let Ok(reply) = translator().reply(text) {
         assert!(is_json(&reply) && protocol::summarize(to, &reply).unwrap().is_reply);
     }
-    let rewritten = Rewriter::new(from, Some(endpoint.issuer), Some(0)).reply(Bytes::copy_from_slice(text));
+    let rewritten = Rewriter::new(from, Some(provider.issuer), Some(0)).reply(Bytes::copy_from_slice(text));
     assert!(!is_json(text) || is_json(&rewritten));
     if let Ok(stream) = as_stream(text, from) {
         assert!(data_of(&stream).iter().all(|data| data == b"[DONE]" || is_json(data)));
@@ -156,11 +156,13 @@ pub fn translation(data: &[u8]) {
         assert!(data_of(&stream).iter().all(|data| data == b"[DONE]" || is_json(data)));
         assert!(Decoder::new(to).decode_run(&stream, &mut Vec::new()).is_ok());
     }
-    let original = Request::parse(Api::Chat, r#"{"model":"m","messages":[]}"#.into()).unwrap();
+    let original = Request::parse(from, r#"{"model":"m","messages":[]}"#.into()).unwrap();
     let (seen, rest) =
         passed.split_at(sse::events(&passed).take(usize::from(vendor % 4)).map(|one| one.raw.len()).sum());
-    if let Some((_, mut continuation)) = Continuation::begin(&original, seen, Usage::default(), 0) {
+    if let Some((_, mut continuation)) =
+        Continuation::begin(&original, seen, Usage::default(), AnswerOptions::default())
+    {
         let stream = [continuation.rewrite(rest).unwrap_or_default(), continuation.end(Usage::default())].concat();
-        assert!(Decoder::new(Api::Chat).decode_run(&stream, &mut Vec::new()).is_ok());
+        assert!(Decoder::new(from).decode_run(&stream, &mut Vec::new()).is_ok());
     }
 }

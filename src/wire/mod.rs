@@ -22,6 +22,8 @@ pub(crate) use json::{Edit, List, Object, extended, to_json};
 pub(crate) use outgoing::{Outgoing, Recipient, diagnose};
 pub(crate) use protocol::{Answer, AnswerOptions, Billing, Decoder, Delta, chat};
 pub(crate) use redact::Redactor;
-pub(crate) use request::Request;
+pub(crate) use request::{Idempotency, Request};
 pub(crate) use stored::{History, Links, Stored, StoredTurn, final_response, is_our_id};
-pub(crate) use stream::{AnswerFilter, continuation::Continuation, reader::StreamReader, restream::as_stream, sse};
+pub(crate) use stream::{
+    AnswerFilter, continuation::Continuation, reader::StreamReader, restream::as_stream, sse, transcript::Transcript,
+};

@@ -21,6 +21,13 @@ const MAX_OUTPUT_CAP: u64 = 1 << 32;
 
 static DATA: LazyLock<Finder> = LazyLock::new(|| Finder::new("data"));
 
+/// Whether a request may reach a provider twice.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Idempotency {
+    Repeatable,
+    AtMostOnce,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
     pub api: Api,
@@ -84,12 +91,28 @@ impl Request {
     /// The same request with some fields changed.
     pub fn with(&self, edits: &[Edit]) -> Result<Self, Error> {
         let edited = Self::parse(self.api, self.object.edited(edits).concat().into())?;
-        Ok(Self { is_compaction: self.is_compaction, tools: self.tools.clone(), ..edited })
+        Ok(Self {
+            is_compaction: self.is_compaction,
+            tools: self.tools.clone(),
+            history: self.history.clone(),
+            stored: self.stored.clone(),
+            input_tokens: edited.input_tokens + self.history.as_ref().map_or(0, |history| history.estimate_tokens()),
+            ..edited
+        })
     }
 
     /// Whether it may do more than write an answer, so that it must not run twice.
     pub fn has_side_effects(&self) -> bool {
         self.is_background || !self.tools.with_side_effects.is_empty()
+    }
+
+    pub fn idempotency(&self) -> Idempotency {
+        if self.has_side_effects() { Idempotency::AtMostOnce } else { Idempotency::Repeatable }
+    }
+
+    /// About the bytes that it has, with its history.
+    pub fn size(&self) -> usize {
+        self.object.bytes().len().max(self.input_tokens as usize * 4)
     }
 
     /// Takes the user's word that tools of these types have no side effects.
@@ -126,13 +149,25 @@ impl Request {
         words.iter().any(|word| memmem::find(turns, word.as_bytes()).is_some())
     }
 
-    /// The same request for a stream or for a plain reply.
-    pub fn streaming(self, is_stream: bool) -> Result<Self, Error> {
-        match (self.is_stream, is_stream) {
-            (false, true) => self.with(&[("stream", Some(to_json(&true)))]),
-            (true, false) => self.with(&[("stream", None), ("stream_options", None)]),
-            _ => Ok(self),
-        }
+    /// The same request for a stream.
+    pub fn into_streamed(self) -> Result<Self, Error> {
+        if self.is_stream { Ok(self) } else { self.with(&[("stream", Some(to_json(&true)))]) }
+    }
+
+    /// The same request for a plain reply.
+    pub fn into_plain(self) -> Result<Self, Error> {
+        if self.is_stream { self.with(&[("stream", None), ("stream_options", None)]) } else { Ok(self) }
+    }
+
+    /// Whether the answer must be JSON.
+    pub fn wants_structured_output(&self) -> bool {
+        let format = match self.api {
+            Api::Chat | Api::Embeddings => self.object.child("response_format"),
+            Api::Messages => (self.object.child("output_config").and_then(|config| config.child("format")))
+                .or_else(|| self.object.child("output_format")),
+            Api::Responses => self.object.child("text").and_then(|text| text.child("format")),
+        };
+        format.is_some_and(|format| format.get("type") != Some("text"))
     }
 
     /// The facts alone, for when the body cannot be needed again.

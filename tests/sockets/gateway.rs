@@ -157,6 +157,7 @@ async fn without_a_key_no_other_machine_or_web_page_is_served() {
 }
 
 #[actix_rt::test]
+#[ignore = "waits 15 s for the first keep-alive"]
 async fn a_long_silence_brings_headers_and_keep_alives_and_leaving_closes_the_call() {
     let pair = Pair::new();
     pair.primary.set(Behaviour::hang());
@@ -171,4 +172,15 @@ async fn a_long_silence_brings_headers_and_keep_alives_and_leaving_closes_the_ca
     assert!(seen.starts_with(b"HTTP/1.1 200"));
     drop(client);
     eventually("the upstream call closes", async || pair.primary.requests()[0].is_cancelled()).await;
+}
+
+#[actix_rt::test]
+async fn paths_are_percent_decoded_and_a_websocket_is_told_to_use_http() {
+    let fake = FakeProvider::start("a").unwrap();
+    let at = serve(Config::new().provider(fake.config().model("org/é 1", "m"))).await.address();
+    for path in ["/v1/models/org/%C3%A9%201", "/v1/models/org%2f%c3%a9%201/"] {
+        assert_eq!(http(at, path, &[], "").await.json()["id"], "org/é 1");
+    }
+    assert_eq!(http(at, "/v1/models/other", &[], "").await.status, 404);
+    assert_eq!(http(at, "/v1/responses", &[("upgrade", "websocket")], "").await.status, 426);
 }

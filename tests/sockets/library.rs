@@ -190,3 +190,13 @@ async fn routers_on_several_threads_share_one_limit() {
     futures_util::future::try_join_all(workers).await.unwrap();
     assert_eq!([pair.primary.requests().len(), pair.backup.requests().len()], [7, 23]);
 }
+
+#[actix_rt::test]
+async fn a_very_large_request_is_not_parsed_in_the_routers_handler() {
+    let pair = Pair::new();
+    let router = pair.router();
+    let large = router.send(Complete::new("chat").user("word ".repeat(1 << 20)));
+    // Messages are handled in order, so a request that its handler had accepted would be running by now.
+    assert_eq!(router.send(understudy::GetStatus).await.unwrap().running, 0);
+    assert_eq!(large.await.unwrap().unwrap().provider(), "primary");
+}

@@ -35,9 +35,13 @@ fn each_mistake_has_its_line_its_cause_and_a_fix_but_never_a_key() {
         ("models = { chat = \"big\" }\nlimits.chat.rpm = 1", 5, "not a model of this provider"),
         ("ca_file = \"no-such.pem\"", 4, "cannot be read"),
         ("models = { chat = \"nobody-knows-it\" }\ndaily_budget_usd = 5", 4, "has no known price"),
+        ("[budget]\nledger = \"/no/such/folder/ledger\"", 5, "cannot be written"),
+        ("[redis]\nurl = \"redis://127.0.0.1:1\"\nca_file = \"no-such.pem\"", 6, "cannot be read"),
         ("[cache]", 4, "`stale_for`"),
     ] {
-        let message = mistake(&format!("{START}{lines}\n"));
+        let text = format!("{START}{lines}\n");
+        let message = mistake(&text);
+        assert_eq!(Config::from_toml(&text).and_then(|config| config.validate()).unwrap_err().to_string(), message);
         assert!(
             message.starts_with(&format!("line {line}: ")) && message.contains(told) && !message.contains(KEY),
             "{message}"

@@ -10,36 +10,36 @@ use std::{
 use super::Input;
 use crate::{
     Config, Cost, Error, Totals, Usage,
-    actors::Order,
+    api::JobRequest,
     cli::{Failure, terminal::table},
     config::Settings,
-    policy::FIRST_GUESS,
+    policy::provider::model::DEFAULT_OUTPUT_TOKENS,
     store::Prices,
-    types::spoken,
+    types::format_duration,
     wire::Request,
 };
 
 /// Bad lines beyond this many are only counted.
-const MOST_SHOWN: u64 = 10;
+const MAX_SHOWN: u64 = 10;
 
 pub(super) fn print(input: &Input, config: Config) -> Result<(), Failure> {
     let (settings, now, mut bad) = (Arc::new(Settings::new(config)?), Instant::now(), 0);
     let mut prices: Vec<_> =
-        settings.endpoints.iter().map(|endpoint| Prices::new(settings.clone(), endpoint.clone())).collect();
+        settings.providers.iter().map(|provider| Prices::new(settings.clone(), provider.clone())).collect();
     let mut totals = BTreeMap::<(usize, Arc<str>), Totals>::new();
     for line in input.lines()? {
         let line = line?;
         let request =
-            line.text.and_then(|text| Order::from_line(text).1).and_then(|order| Request::parse(order.api, order.body));
+            line.text.and_then(|text| JobRequest::from_line(text).1).and_then(|job| Request::parse(job.api, job.body));
         match request.and_then(|request| Ok((first_choice(&settings, &request)?, request))) {
             Ok(((provider, model), request)) => {
-                let usage = Usage::new(request.input_tokens, request.output_cap.unwrap_or(FIRST_GUESS));
+                let usage = Usage::new(request.input_tokens, request.output_cap.unwrap_or(DEFAULT_OUTPUT_TOKENS));
                 let cost = prices[provider].tariff(&model, now).price(&usage).map_or(Cost::Unpriced, Cost::Estimated);
                 *totals.entry((provider, model)).or_default() += Totals::of_call(usage, cost, Duration::ZERO);
             }
             Err(error) => {
                 bad += 1;
-                (bad <= MOST_SHOWN).then(|| eprintln!("line {}: {error}", line.number));
+                (bad <= MAX_SHOWN).then(|| eprintln!("line {}: {error}", line.number));
             }
         }
     }
@@ -50,31 +50,31 @@ pub(super) fn print(input: &Input, config: Config) -> Result<(), Failure> {
             .to_vec(),
     ];
     for ((provider, model), totals) in &totals {
-        let (endpoint, usage) = (&settings.endpoints[*provider], totals.usage);
-        let limits = endpoint.model_limits.get(&**model).into_iter().chain([&endpoint.limits]);
+        let (provider, usage) = (&settings.providers[*provider], totals.usage);
+        let limits = provider.model_limits.get(&**model).into_iter().chain([&provider.limits]);
         let needs = limits.flat_map(|limits| [(totals.requests, limits.rpm), (usage.total_tokens(), limits.tpm)]);
         let minutes = needs.filter_map(|(needed, limit)| Some(needed as f64 / limit? as f64)).reduce(f64::max);
         let time = minutes
             .and_then(|minutes| Duration::try_from_secs_f64(minutes * 60.0).ok())
-            .map_or("no limit set".into(), spoken);
+            .map_or("no limit set".into(), format_duration);
         let cost = if totals.unpriced_requests > 0 { "unpriced".into() } else { totals.cost_usd.to_string() };
         let counts = [totals.requests, usage.input_tokens, usage.output_tokens].map(|count| count.to_string());
         rows.push(
-            [endpoint.name.to_string(), model.to_string()].into_iter().chain(counts).chain([cost, time]).collect(),
+            [provider.name.to_string(), model.to_string()].into_iter().chain(counts).chain([cost, time]).collect(),
         );
     }
     let method = format!(
-        "These are estimates: a token for four bytes in, and each request's cap out ({FIRST_GUESS} without one)."
+        "These are estimates: a token for four bytes in, and each request's cap out ({DEFAULT_OUTPUT_TOKENS} without one)."
     );
     writeln!(io::stdout(), "{}\n{method}", table(&rows, 2))?;
     (bad == 0).ok_or_else(|| Failure::Other(format!("{bad} of {} lines cannot be sent", input.requests)))
 }
 
 fn first_choice(settings: &Settings, request: &Request) -> Result<(usize, Arc<str>), Error> {
-    let able = settings.endpoints.iter().enumerate().filter(|(_, endpoint)| endpoint.api_for(request.api).is_some());
-    let serving = able.filter_map(|(index, endpoint)| {
-        let model = endpoint.models.get(&request.model).or(endpoint.models.is_empty().then_some(&request.model))?;
-        Some((endpoint.priority, index, model.clone()))
+    let able = settings.providers.iter().enumerate().filter(|(_, provider)| provider.api_for(request.api).is_some());
+    let serving = able.filter_map(|(index, provider)| {
+        let model = provider.models.get(&request.model).or(provider.models.is_empty().then_some(&request.model))?;
+        Some((provider.priority, index, model.clone()))
     });
     let (_, index, model) =
         serving.min().ok_or_else(|| Error::invalid(format!("no provider serves the model `{}`", request.model)))?;

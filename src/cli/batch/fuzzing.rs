@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::{Ended, Input, Output};
-use crate::{Error, actors::Order, types::Api, wire::Request};
+use crate::{Error, api::JobRequest, types::Api, wire::Request};
 
 /// An input, a form feed, and an earlier output. That is left alone if refused, and otherwise ends with each line once.
 pub fn batch(data: &[u8]) {
@@ -21,8 +21,8 @@ pub fn batch(data: &[u8]) {
     let numbers: Vec<_> = lines.iter().map(|line| line.number).collect();
     assert_eq!(numbers.len() as u64, input.requests);
     for line in lines {
-        let (custom_id, order) = line.text.map_or_else(|error| (None, Err(error)), Order::from_line);
-        let error = order.and_then(|order| Request::parse(order.api, order.body)).err().unwrap_or(Error::internal());
+        let (custom_id, job) = line.text.map_or_else(|error| (None, Err(error)), JobRequest::from_line);
+        let error = job.and_then(|job| Request::parse(job.api, job.body)).err().unwrap_or(Error::internal());
         if !output.has(line.number) {
             let ended = Ended { number: line.number, size: 0, custom_id, api: Api::Chat, result: Some(Err(error)) };
             output.write(&ended).unwrap();

@@ -19,12 +19,14 @@ use self::{
     progress::Progress,
 };
 use super::{Failure, SettingsFile, serve::stop_signals};
-use crate::{Error, ErrorKind, Reply, Router, Understudy, actors::Order, types::Api};
+use crate::{
+    Error, ErrorKind, Reply, Router, Understudy, actors::jobs::send_until_answered, api::JobRequest, types::Api,
+};
 
 /// A line that providers keep failing while they answer others gets an error line after this many rounds.
-const MOST_FAILED_ROUNDS: u32 = 5;
+const MAX_FAILED_ROUNDS: u32 = 5;
 /// No more lines are started while those in hand are this large together.
-const MOST_BYTES_IN_HAND: usize = 64 << 20;
+const MAX_BYTES_IN_FLIGHT: usize = 64 << 20;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -65,23 +67,23 @@ pub(super) async fn run(arguments: &Arguments) -> Result<(), Failure> {
         (Output::open(path, &input)?, system.router(), watch::channel(false));
     let progress = RefCell::new(Progress::new(input.requests, output.done(), output.failed));
 
-    let (mut lines, mut running, mut in_hand) = (input.lines()?, FuturesUnordered::new(), 0);
+    let (mut lines, mut running, mut bytes_in_flight) = (input.lines()?, FuturesUnordered::new(), 0);
     loop {
         while !*is_stopping.borrow()
             && running.len() < usize::from(arguments.concurrency)
-            && in_hand < MOST_BYTES_IN_HAND
+            && bytes_in_flight < MAX_BYTES_IN_FLIGHT
         {
             let Some(line) = lines.find(|line| !line.as_ref().is_ok_and(|line| output.has(line.number))).transpose()?
             else {
                 break;
             };
-            in_hand += line.size();
+            bytes_in_flight += line.size();
             running.push(answer(line, &router, is_stopping.clone(), &progress));
         }
         tokio::select! {
             ended = running.next() => {
                 let Some(ended) = ended else { break };
-                in_hand -= ended.size;
+                bytes_in_flight -= ended.size;
                 output.write(&ended)?;
                 ended.result.inspect(|result| progress.borrow_mut().count(result));
             }
@@ -111,20 +113,21 @@ async fn answer(
     progress: &RefCell<Progress>,
 ) -> Ended {
     let (number, size) = (line.number, line.size());
-    let (custom_id, order) = line.text.map_or_else(|error| (None, Err(error)), Order::from_line);
-    let (api, result) = match order {
-        Ok(order) => {
+    let (custom_id, job) = line.text.map_or_else(|error| (None, Err(error)), JobRequest::from_line);
+    let (api, result) = match job {
+        Ok(job) => {
             let (was_stopped, began_at) = (is_stopping.clone(), progress.borrow().answered);
-            let goes_on = async |error: &Error, failed_rounds| {
+            let should_retry = async |error: &Error, failed_rounds| {
                 progress.borrow_mut().note_wait(error);
                 let others_pass = progress.borrow().answered > began_at;
-                failed_rounds < if others_pass { MOST_FAILED_ROUNDS } else { 4 * MOST_FAILED_ROUNDS }
+                failed_rounds < if others_pass { MAX_FAILED_ROUNDS } else { 4 * MAX_FAILED_ROUNDS }
             };
-            let result = order.persist(router, is_stopping.wait_for(|is_stopping| *is_stopping), goes_on).await;
+            let result =
+                send_until_answered(&job, router, is_stopping.wait_for(|is_stopping| *is_stopping), should_retry).await;
             let is_left = |error: &Error| {
-                error.kind() == ErrorKind::ShuttingDown || (*was_stopped.borrow() && order.may_pass(error))
+                error.kind() == ErrorKind::ShuttingDown || (*was_stopped.borrow() && job.is_retryable(error))
             };
-            (order.api, Some(result).filter(|result| !result.as_ref().is_err_and(is_left)))
+            (job.api, Some(result).filter(|result| !result.as_ref().is_err_and(is_left)))
         }
         Err(error) => (Api::Chat, Some(Err(error))),
     };

@@ -18,7 +18,7 @@ use crate::{Usd, cli::Failure, wire::protocol};
 const FORMAT: u32 = 1;
 const LINE_START: &[u8] = br#"{"understudy":"#;
 /// A killed process loses nothing that was written. This bounds what a power cut can.
-const SYNC_EVERY: Duration = Duration::from_secs(1);
+const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 struct Mark<'a> {
@@ -155,7 +155,7 @@ impl Output {
         self.file.write_all(&bytes)?;
         self.done.insert(number);
         self.failed += u64::from(reply.is_none());
-        if self.synced_at.elapsed() >= SYNC_EVERY { self.sync() } else { Ok(()) }
+        if self.synced_at.elapsed() >= SYNC_INTERVAL { self.sync() } else { Ok(()) }
     }
 
     pub fn sync(&mut self) -> io::Result<()> {

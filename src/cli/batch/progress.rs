@@ -7,11 +7,11 @@ use std::{
 
 use crate::{
     Error, ErrorKind, Reply, Usd,
-    types::{one_line, spoken},
+    types::{format_duration, one_line},
 };
 
 /// The reason for a wait is given at most this often.
-const EXPLAIN_EVERY: Duration = Duration::from_secs(30);
+const EXPLAIN_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(super) struct Progress {
     total: u64,
@@ -55,12 +55,12 @@ impl Progress {
             self.shown_at = Instant::now();
             let left =
                 self.began.0.elapsed().mul_f64((self.total - self.done) as f64 / (self.done - self.began.1) as f64);
-            self.show(&format!("{}, {} left", self.summary(), spoken(left)), !self.is_terminal);
+            self.show(&format!("{}, {} left", self.summary(), format_duration(left)), !self.is_terminal);
         }
     }
 
     pub fn note_wait(&mut self, error: &Error) {
-        if error.kind() != ErrorKind::Throttled && self.explained_at.is_none_or(|at| at.elapsed() >= EXPLAIN_EVERY) {
+        if error.kind() != ErrorKind::Throttled && self.explained_at.is_none_or(|at| at.elapsed() >= EXPLAIN_INTERVAL) {
             self.explained_at = Some(Instant::now());
             self.say(&format!("Waiting: {}", one_line(&error.to_string())));
         }

@@ -120,7 +120,7 @@ fn classify_error(head: &Head, status: Option<u16>, body: Bytes) -> Failure {
         (_, ErrorClass::BadRequest) if meant == 500 => 400,
         _ => meant,
     });
-    failure.hint = hint(head, said.error);
+    failure.retry_after = hint(head, said.error);
     failure.is_final = class == ErrorClass::Filtered
         || (verdict != Verdict::CallersFault && head.header("x-should-retry") == Some("false"));
     failure.said = (!said.message.trim().is_empty()).then(|| one_line(&said.message));

@@ -105,6 +105,11 @@ pub(crate) fn is_blank(mut escaped: &str) -> bool {
 pub(crate) struct List(Vec<u8>);
 
 impl List {
+    /// The length of its text so far.
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
     /// Adds the item whose JSON text these pieces make.
     pub fn push(&mut self, pieces: &[&[u8]]) {
         self.0.push(if self.0.is_empty() { b'[' } else { b',' });

@@ -133,12 +133,12 @@ impl Outgoing {
 
     fn build(request: &Request, to: &Recipient, profile: &Profile) -> Result<Self, Unsupported> {
         let api = profile.api;
-        let has_full_responses = to.endpoint.responses() == ResponsesSupport::Full;
+        let has_full_responses = to.provider.responses() == ResponsesSupport::Full;
         let must_summarize = request.is_compaction && (!has_full_responses || to.has(&Repair::Summarize));
         let is_translated = api != request.api || profile.form == Form::Portable || must_summarize;
         let needs_history = is_translated || !has_full_responses || to.has(&Repair::SendHistory);
         let body = match &request.history {
-            Some(history) if needs_history || history.holder != Some(to.endpoint.issuer) => {
+            Some(history) if needs_history || history.holder != Some(to.provider.issuer) => {
                 Cow::Owned(history.inlined(&request.object)?)
             }
             _ => Cow::Borrowed(&request.object),
@@ -164,9 +164,9 @@ impl Outgoing {
         }
         repair::apply(&mut draft, &to.repairs)?;
         if api != Api::Embeddings {
-            draft.edits.extend(to.endpoint.set.iter().map(|(name, value)| (&**name, Some(value.clone()))));
+            draft.edits.extend(to.provider.set.iter().map(|(name, value)| (&**name, Some(value.clone()))));
         }
-        to.endpoint.drop.iter().for_each(|name| draft.leave_out(name));
+        to.provider.drop.iter().for_each(|name| draft.leave_out(name));
         Ok(Self {
             api,
             is_compaction: request.is_compaction && !is_translated,
@@ -196,7 +196,7 @@ impl Outgoing {
                 options(),
             ))));
         }
-        let issuer = (!to.owns_unsealed && self.api != Api::Embeddings).then_some(to.endpoint.issuer);
+        let issuer = (!to.owns_unsealed && self.api != Api::Embeddings).then_some(to.provider.issuer);
         let standardizes = (to.is_stand_in && self.api == Api::Chat).then(|| options().nonce);
         let is_needed = issuer.is_some() || standardizes.is_some();
         is_needed.then(|| Box::new(AnswerFilter::Rewrite(Rewriter::new(self.api, issuer, standardizes))))
@@ -227,13 +227,13 @@ fn splice(draft: &mut Draft, request: &Request, to: &Recipient) -> Result<(), Un
     let field = if request.api == Api::Responses { "input" } else { "messages" };
     let Some(turns) = draft.body.value(field) else { return Ok(()) };
     let recipient = history::Recipient {
-        issuer: to.endpoint.issuer,
+        issuer: to.provider.issuer,
         owns_unsealed: to.owns_unsealed,
         takes_reasoning: !to.has(&Repair::DropState),
     };
     // Most histories need no change, and a search for a few words is far cheaper than reading them.
     let mentions = |words: &[&str]| words.iter().any(|word| memmem::find(&turns, word.as_bytes()).is_some());
-    let preset = to.endpoint.preset;
+    let preset = to.provider.preset;
     let has_state = mentions(recipient.markers(request.api));
     let has_dialect = request.api == Api::Chat && !preset.name.is_empty() && mentions(&dialect::MARKERS);
     if !has_state && !has_dialect {

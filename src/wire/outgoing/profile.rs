@@ -1,7 +1,7 @@
 //! What is known about the provider that a request goes to, and the choice of its endpoint.
 
 use crate::{
-    config::{Endpoint, Preset, ResponsesSupport, ToolIds, TurnOrder},
+    config::{Preset, ProviderSettings, ResponsesSupport, ToolIds, TurnOrder},
     types::{Api, Repair},
     wire::{
         Request,
@@ -12,7 +12,7 @@ use crate::{
 /// One provider and model, as one attempt meets them.
 #[derive(Clone)]
 pub(crate) struct Recipient<'a> {
-    pub endpoint: &'a Endpoint,
+    pub provider: &'a ProviderSettings,
     /// The provider's own name for the model.
     pub model: &'a str,
     /// It is not the route's first provider, so the caller did not write the request for it.
@@ -34,8 +34,8 @@ pub(crate) enum Form {
 impl<'a> Recipient<'a> {
     /// A provider that the caller wrote the request for.
     #[cfg(any(test, fuzzing))]
-    pub fn primary(endpoint: &'a Endpoint, model: &'a str) -> Self {
-        Self { endpoint, model, is_stand_in: false, owns_unsealed: true, repairs: Vec::new() }
+    pub fn primary(provider: &'a ProviderSettings, model: &'a str) -> Self {
+        Self { provider, model, is_stand_in: false, owns_unsealed: true, repairs: Vec::new() }
     }
 
     pub(super) fn has(&self, repair: &Repair) -> bool {
@@ -44,9 +44,9 @@ impl<'a> Recipient<'a> {
 
     /// The ways to send `request`, best first.
     pub(super) fn choices(&self, request: &Request) -> impl Iterator<Item = (Api, Form)> {
-        let known = self.endpoint.apis_for(request.api);
+        let known = self.provider.apis_for(request.api);
         let mut apis: Vec<_> = known.iter().copied().filter(|api| !self.has(&Repair::Avoid(*api))).collect();
-        let is_partial = self.endpoint.responses() == ResponsesSupport::Basic && request.tools.go_beyond_functions;
+        let is_partial = self.provider.responses() == ResponsesSupport::Basic && request.tools.go_beyond_functions;
         let is_native = apis.first() == Some(&request.api) && !is_partial;
         let is_portable = self.repairs.iter().any(|repair| match repair {
             Repair::Portable { is_for_all: true } => !is_native || request.has_history(),
@@ -55,7 +55,7 @@ impl<'a> Recipient<'a> {
         });
         if self.has(&Repair::ToolsOnResponses) && request.object.raw("tools").is_some() {
             apis.sort_by_key(|api| *api != Api::Responses);
-        } else if is_partial || (is_portable && !self.endpoint.preset.has_gpt_rules) {
+        } else if is_partial || (is_portable && !self.provider.preset.has_gpt_rules) {
             apis.sort_by_key(|api| *api != Api::Chat);
         }
         let portable = apis.first().filter(|_| is_portable).map(|api| (*api, Form::Portable));
@@ -67,9 +67,9 @@ impl<'a> Recipient<'a> {
             caller,
             api,
             form,
-            preset: self.endpoint.preset,
+            preset: self.provider.preset,
             model: self.model,
-            issuer: self.endpoint.issuer,
+            issuer: self.provider.issuer,
             takes_state: form == Form::Usual && !self.has(&Repair::DropState),
         }
     }

@@ -216,6 +216,8 @@ pub(crate) type Slots<'a> = [Option<&'a RawValue>; 3];
 pub(crate) struct Summary<'a> {
     /// Bytes of text, reasoning, refusal or tool call in it.
     pub content: usize,
+    /// All of that content is reasoning.
+    pub is_reasoning: bool,
     /// Choices that it finishes.
     pub finishes: u64,
     /// It is the protocol's end marker.

@@ -24,7 +24,7 @@ pub(crate) use self::{
 };
 use super::{
     conversation::Conversation,
-    json::{Node, Raw, Writer, parse},
+    json::{Node, Object, Raw, Writer, parse},
     outgoing::{LeftOut, Profile, Unsupported, unsupported},
 };
 use crate::{config::Preset, types::Api};
@@ -121,6 +121,19 @@ impl Encoder {
             Api::Messages => Self::Messages(messages::Encoder::default()),
             Api::Responses => Self::Responses(responses::Encoder::new(options)),
         }
+    }
+
+    /// An encoder that carries on a stream of which the caller has been `sent` the start. `said` is the sum of those
+    /// events. What cannot be carried on is closed in `out`. `None` if the stream ends in something that cannot be.
+    pub fn resume(api: Api, sent: &[u8], said: &Answer, options: AnswerOptions, out: &mut Vec<u8>) -> Option<Self> {
+        let events = super::sse::events(sent).filter(|event| !event.is_keep_alive());
+        let mut events = events.filter_map(|event| Object::parse(Bytes::copy_from_slice(&event.data)).ok()).peekable();
+        Some(match api {
+            _ if events.peek().is_none() => Self::new(api, options),
+            Api::Chat | Api::Embeddings => Self::Chat(chat::Encoder::resume(said, options)),
+            Api::Messages => Self::Messages(messages::Encoder::resume(events, out)?),
+            Api::Responses => Self::Responses(responses::Encoder::resume(events, options, out)?),
+        })
     }
 
     pub fn encode(&mut self, delta: Delta, out: &mut Vec<u8>) {

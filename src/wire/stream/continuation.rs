@@ -1,14 +1,14 @@
-//! Lets a second model finish the text of a stream that broke off.
+//! Lets a second model finish a stream that broke off, so that the caller gets one well-formed answer.
 
 use serde_json::{Value, json};
 
 use crate::{
     types::{Api, Usage},
-    wire::{Answer, AnswerOptions, Decoder, Delta, Request, chat, extended, to_json},
+    wire::{Answer, AnswerOptions, Decoder, Delta, Edit, Request, extended, protocol::Encoder, to_json},
 };
 
 /// A last user turn, because many models refuse a conversation that ends in their own.
-const GO_ON: &str = "Your last message was cut off. Continue it from exactly where it stopped. \
+const CONTINUE_PROMPT: &str = "Your last message was cut off. Continue it from exactly where it stopped. \
     Do not repeat any of it, and do not mention the interruption.";
 /// A shorter match is as likely to be chance as a repeat.
 const MIN_REPEAT: usize = 8;
@@ -17,89 +17,126 @@ const MIN_RESTART: usize = 24;
 /// How far back a repeat of the tail is looked for.
 const TAIL: usize = 2000;
 
+/// The smallest output cap that every protocol accepts.
+const MIN_OUTPUT_CAP: u64 = 16;
+
 /// Rewrites the second model's stream as the rest of the first's.
 #[derive(Debug)]
 pub(crate) struct Continuation {
     decoder: Decoder,
-    encoder: chat::Encoder,
+    encoder: Encoder,
+    /// Events that are written and not yet passed on.
+    out: Vec<u8>,
     repeat: Option<Repeat>,
-    /// What the streams before this one used.
-    earlier: Usage,
+    /// The first model has written some of the text.
+    is_mid_text: bool,
+    /// Tool calls and the finish wait for the end, since encoders need each call in one piece.
+    deferred: Vec<Delta>,
+    /// What the earlier models add to the answer's usage.
+    pub earlier: Usage,
 }
 
 impl Continuation {
-    /// Whether half an answer to `request` could be finished by another model.
+    /// Whether an answer to `request` is of a kind that another model could finish.
     pub fn is_possible(request: &Request) -> bool {
-        let format = request.object.get::<Value>("response_format");
-        request.api == Api::Chat
-            && request.choices == 1
-            && !request.has_side_effects()
-            && request.object.raw("audio").is_none()
-            && format.is_none_or(|format| format["type"] == "text")
+        request.choices == 1 && request.object.raw("audio").is_none()
     }
 
-    /// The request for the rest of the stream that the caller has `seen`, unless that is more than plain text.
-    pub fn begin(original: &Request, seen: &[u8], earlier: Usage, unix_time: u64) -> Option<(Request, Self)> {
+    /// The request for the rest of a stream of which the caller has been `sent` the start, which `used` these tokens.
+    /// `None` if that is more than reasoning and plain text.
+    pub fn begin(original: &Request, sent: &[u8], used: Usage, options: AnswerOptions) -> Option<(Request, Self)> {
         let mut said = Answer::default();
-        Decoder::new(Api::Chat).decode_run(seen, &mut said).ok()?;
-        if !said.tool_calls.is_empty() || !said.refusal.is_empty() || said.finish.is_some() {
+        Decoder::new(original.api).decode_run(sent, &mut said).ok()?;
+        let is_mid_text = !said.text.trim().is_empty();
+        let is_mid_json = is_mid_text && original.wants_structured_output();
+        if is_mid_json || !said.tool_calls.is_empty() || !said.refusal.is_empty() || said.finish.is_some() {
             return None;
         }
-        let turns = [json!({"role": "assistant", "content": said.text}), json!({"role": "user", "content": GO_ON})];
-        let mut edits = Vec::new();
-        if !said.text.trim().is_empty() {
-            edits.push(("messages", Some(extended(original.object.raw("messages"), to_json(&turns)))));
-        }
-        // The caller's cap is for the whole answer.
-        for name in ["max_tokens", "max_completion_tokens"] {
-            let left = original.object.get::<u64>(name).map(|cap| cap.saturating_sub(earlier.output_tokens).max(1));
-            edits.extend(left.map(|left| (name, Some(to_json(&left)))));
-        }
-        let options = AnswerOptions { unix_time, shows_usage: original.asks_for_usage(), ..AnswerOptions::default() };
-        let encoder = chat::Encoder::new(options).resuming(&said.id, &said.model);
-        let continuation =
-            Self { decoder: Decoder::new(Api::Chat), encoder, repeat: Some(Repeat::of(said.text)), earlier };
-        Some((original.with(&edits).ok()?, continuation))
+        let request =
+            if is_mid_text { original.with(&continuing(original, &said.text, used)).ok()? } else { original.clone() };
+        let earlier = match original.api {
+            _ if !is_mid_text => Usage::default(),
+            Api::Chat => used,
+            // Agents read the input tokens as the size of their context, so those are not added up.
+            _ => Usage::new(0, used.output_tokens),
+        };
+        let mut out = Vec::new();
+        let continuation = Self {
+            decoder: Decoder::new(original.api),
+            encoder: Encoder::resume(original.api, sent, &said, options, &mut out)?,
+            out,
+            repeat: is_mid_text.then(|| Repeat::of(said.text)),
+            is_mid_text,
+            deferred: Vec::new(),
+            earlier,
+        };
+        Some((request, continuation))
     }
 
     /// What the caller gets for a run of the second stream's events.
     pub fn rewrite(&mut self, run: &[u8]) -> serde_json::Result<Vec<u8>> {
-        let (mut deltas, mut out) = (Vec::new(), Vec::new());
+        let mut deltas = Vec::new();
         self.decoder.decode_run(run, &mut deltas)?;
         for delta in deltas {
             match (delta, &mut self.repeat) {
                 (Delta::Text(text), Some(repeat)) => {
                     if repeat.is_settled_by(&text) {
-                        self.release(&mut out);
+                        self.release_text();
                     }
                 }
-                (Delta::Start { .. } | Delta::Usage(_), _) => {}
-                // Thoughts in the middle of a text would make no sense to the reader.
-                (Delta::Reasoning(_), Some(repeat)) if !repeat.said.is_empty() => {}
-                (delta, _) => {
-                    self.release(&mut out);
-                    self.encoder.encode(delta, &mut out);
+                (Delta::Usage(_), _) => {}
+                // Reasoning in the middle of a text would make no sense to the reader.
+                (Delta::Reasoning(_) | Delta::State(_), _) if self.is_mid_text => {}
+                (delta @ (Delta::Call { .. } | Delta::Arguments { .. } | Delta::Finish(_)), _) => {
+                    self.deferred.push(delta)
                 }
+                (delta, _) => self.encoder.encode(delta, &mut self.out),
             }
         }
-        Ok(out)
+        Ok(std::mem::take(&mut self.out))
     }
 
     /// The end of the stream, given what its last part `used`.
     pub fn end(&mut self, mut used: Usage) -> Vec<u8> {
-        let mut out = Vec::new();
-        self.release(&mut out);
+        self.release_text();
+        self.deferred.sort_by_key(|delta| match delta {
+            Delta::Call { index, .. } | Delta::Arguments { index, .. } => *index,
+            _ => usize::MAX,
+        });
         used += self.earlier;
-        self.encoder.encode(Delta::Usage(used), &mut out);
-        self.encoder.end(&mut out);
-        out
+        for delta in self.deferred.drain(..).chain([Delta::Usage(used)]) {
+            self.encoder.encode(delta, &mut self.out);
+        }
+        self.encoder.end(&mut self.out);
+        std::mem::take(&mut self.out)
     }
 
-    fn release(&mut self, out: &mut Vec<u8>) {
+    fn release_text(&mut self) {
         if let Some(fresh) = self.repeat.take().map(Repeat::fresh).filter(|fresh| !fresh.is_empty()) {
-            self.encoder.encode(Delta::Text(fresh), out);
+            self.encoder.encode(Delta::Text(fresh), &mut self.out);
         }
     }
+}
+
+/// The edits that ask for the rest of `text`. The two turns have the same form in all three protocols.
+fn continuing(original: &Request, text: &str, used: Usage) -> Vec<Edit<'static>> {
+    let body = &original.object;
+    let field = if original.api == Api::Responses { "input" } else { "messages" };
+    let added = to_json(&json!([{"role": "assistant", "content": text}, {"role": "user", "content": CONTINUE_PROMPT}]));
+    let turns = match body.get::<String>(field) {
+        Some(prompt) => extended(Some(&to_json(&json!([{"role": "user", "content": prompt}]))), added),
+        None => extended(body.raw(field), added),
+    };
+    let mut edits = vec![(field, Some(turns))];
+    // The caller's cap is for the whole answer. Anthropic needs it to stay above the budget for thinking.
+    let thinking_budget = body.get::<Value>("thinking").and_then(|thinking| thinking["budget_tokens"].as_u64());
+    let min_cap = thinking_budget.map_or(MIN_OUTPUT_CAP, |budget| budget.saturating_add(1));
+    for name in ["max_tokens", "max_completion_tokens", "max_output_tokens"] {
+        if let Some(cap) = body.get::<u64>(name) {
+            edits.push((name, Some(to_json(&cap.saturating_sub(used.output_tokens).max(min_cap.min(cap))))));
+        }
+    }
+    edits
 }
 
 /// Holds the second model's first words for as long as they may be a repeat.

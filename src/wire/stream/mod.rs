@@ -6,6 +6,7 @@ pub(super) mod restream;
 pub(super) mod rewriter;
 pub(crate) mod sse;
 pub(super) mod template;
+pub(super) mod transcript;
 pub(super) mod translator;
 
 use bytes::Bytes;

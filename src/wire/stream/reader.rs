@@ -21,11 +21,15 @@ pub(crate) struct StreamReader {
     api: Api,
     framer: Framer,
     template: Template,
-    hides_usage: bool,
+    /// The event that has only the usage is not passed on.
+    pub hides_usage: bool,
     unfinished_choices: u64,
     preamble: usize,
-    /// Events with content, and the bytes of it.
-    content: (u64, u64),
+    content_events: u64,
+    content_bytes: u64,
+    /// Whether the last parsed event was reasoning, as every event that fits its template then is.
+    is_in_reasoning: bool,
+    has_answer: bool,
     has_end_marker: bool,
     pub billing: Option<Billing>,
     /// The id under which the provider keeps the answer.
@@ -33,13 +37,18 @@ pub(crate) struct StreamReader {
 }
 
 impl StreamReader {
-    pub fn new(api: Api, choices: u64, hides_usage: bool) -> Self {
-        Self { api, unfinished_choices: choices, hides_usage, ..Self::default() }
+    pub fn new(api: Api, choices: u64) -> Self {
+        Self { api, unfinished_choices: choices, ..Self::default() }
     }
 
     /// From here on a failure can no longer be hidden from the caller.
     pub fn has_begun(&self) -> bool {
-        self.content.0 > 0 || self.is_complete()
+        self.content_events > 0 || self.is_complete()
+    }
+
+    /// Whether any content but reasoning has come.
+    pub fn has_answer(&self) -> bool {
+        self.has_answer
     }
 
     /// The answer is whole, though its usage may be still to come.
@@ -63,11 +72,11 @@ impl StreamReader {
 
     /// Grows with every piece of content, and with nothing else.
     pub fn progress(&self) -> u64 {
-        self.content.0
+        self.content_events
     }
 
     pub fn estimated_output_tokens(&self) -> u64 {
-        self.content.0.max(self.content.1 / 4)
+        self.content_events.max(self.content_bytes / 4)
     }
 
     /// Adds to `out` what the caller may have of `chunk`: whole events, up to any that reports a failure.
@@ -92,13 +101,13 @@ impl StreamReader {
                 .fit(rest)
                 .filter(|fit| is_text && fit.length <= MAX_EVENT_SIZE && fit.content_length() > 0)
             {
-                self.note_content(fit.content_length());
+                self.record_content(fit.content_length());
                 passing.end += fit.length;
                 continue;
             }
             let Some(event) = sse::events(rest).next() else { break };
             let end = passing.end + event.raw.len();
-            match self.judge(&event, redactor, &now) {
+            match self.classify(&event, redactor, &now) {
                 Ok(true) => passing.end = end,
                 Ok(false) => pass(std::mem::replace(&mut passing, end..end)),
                 Err(failure) => result = Err(failure),
@@ -114,7 +123,7 @@ impl StreamReader {
     }
 
     /// Whether the event goes to the caller.
-    fn judge(
+    fn classify(
         &mut self,
         event: &sse::Event,
         redactor: &Redactor,
@@ -140,7 +149,8 @@ impl StreamReader {
                 return Err(classify_embedded(&head, redactor.error(Bytes::copy_from_slice(data))));
             }
         };
-        self.note_content(summary.content);
+        self.is_in_reasoning = summary.is_reasoning;
+        self.record_content(summary.content);
         self.unfinished_choices = self.unfinished_choices.saturating_sub(summary.finishes);
         self.has_end_marker = summary.is_end;
         self.billing = summary.billing.map(|billing| billing.after(self.billing)).or(self.billing);
@@ -149,8 +159,12 @@ impl StreamReader {
         Ok(!(summary.is_only_usage && self.hides_usage))
     }
 
-    fn note_content(&mut self, bytes: usize) {
-        self.content = (self.content.0 + u64::from(bytes > 0), self.content.1 + bytes as u64);
+    fn record_content(&mut self, bytes: usize) {
+        if bytes > 0 {
+            self.content_events += 1;
+            self.content_bytes += bytes as u64;
+            self.has_answer |= !self.is_in_reasoning;
+        }
     }
 }
 

@@ -210,3 +210,16 @@ async fn a_job_that_can_act_survives_a_crash_while_it_waits() {
     let _heir = Served::start(folder.path());
     assert_eq!((ended(&router, &id).await.state, fake.requests().len()), (JobState::Succeeded, 2));
 }
+
+#[actix_rt::test]
+#[ignore = "needs redis-server"]
+async fn a_job_that_cannot_be_read_fails() {
+    let redis = Redis::start("").await;
+    let fake = FakeProvider::start("a").unwrap();
+    let settings = provider(&fake, "") + &redis.table("damaged");
+    let submitter = &routers(1, &format!("{settings}concurrency = 0")).await[0];
+    let id = submit(submitter, Submit::new(hello())).await;
+    redis.ask(&format!("hset {{damaged}}:v1:job:{id} request damaged"));
+    let job = ended(&start(Config::from_toml(&settings).unwrap()), &id).await;
+    assert_eq!((job.state, job.status, fake.requests().len()), (JobState::Failed, Some(400), 0));
+}

@@ -14,7 +14,8 @@ use crate::{
     },
 };
 
-const OPTIONS: AnswerOptions = AnswerOptions { unix_time: 0, nonce: 1, shows_usage: true, is_compaction: false };
+pub(super) const OPTIONS: AnswerOptions =
+    AnswerOptions { unix_time: 0, nonce: 1, shows_usage: true, is_compaction: false };
 
 fn translator(from: Api, to: Api) -> Translator {
     Translator::new(from, to, Translation::default(), OPTIONS)
@@ -47,8 +48,8 @@ fn calls_come_back_under_the_callers_names() {
     let tools = json!([{"type": "namespace", "name": "files", "tools": [read]}, {"type": "custom", "name": "a.patch"}]);
     let body = json!({"model": "m", "input": "hi", "tools": tools}).to_string();
     let request = Request::parse(Api::Responses, body.into()).unwrap();
-    let endpoint = endpoint("p", Api::Messages);
-    let to = recipient(&endpoint, Api::Messages, "m");
+    let provider = provider("p", Api::Messages);
+    let to = recipient(&provider, Api::Messages, "m");
     let mut outgoing = Outgoing::new(&request, &to).unwrap();
 
     let sent: Value = serde_json::from_slice(&outgoing.pieces.concat()).unwrap();
@@ -78,7 +79,7 @@ fn interleaved_calls_come_out_whole() {
     }
 }
 
-fn any_answer() -> impl Strategy<Value = Vec<Delta>> {
+pub(super) fn any_answer() -> impl Strategy<Value = Vec<Delta>> {
     let words = || prop::collection::vec("[a-c \"\\\\\n🦀]{1,4}", 0..4);
     let arguments = prop::collection::vec("[a-c🦀]{0,3}", 0..3);
     (words(), words(), arguments, 0..50u64, any::<bool>()).prop_map(|(thoughts, said, arguments, cached, is_cut)| {
@@ -121,7 +122,7 @@ proptest! {
         }
         encoder.end(&mut sent);
 
-        let mut reader = StreamReader::new(from, 1, false);
+        let mut reader = StreamReader::new(from, 1);
         let mut runs = Vec::new();
         for chunk in sent.chunks(chunk_size) {
             reader.read(Bytes::copy_from_slice(chunk), &mut runs, &Redactor::default(), || SystemTime::UNIX_EPOCH).unwrap();

@@ -55,7 +55,7 @@ fn request(api: Api, reply: Option<&Value>) -> Request {
 #[test]
 fn a_backups_state_reaches_that_backup_alone() {
     for (caller, api) in APIS.into_iter().flat_map(|caller| APIS.map(|api| (caller, api))) {
-        let issuer = endpoint("issuer", api);
+        let issuer = provider("issuer", api);
         let backup = Recipient { is_stand_in: true, owns_unsealed: false, ..recipient(&issuer, api, "m") };
         let first = request(caller, None);
         let filter =
@@ -67,7 +67,7 @@ fn a_backups_state_reaches_that_backup_alone() {
         let sent = sent_to(&backup);
         assert!(sent.contains(&format!("\"{SECRET}\"")) && !sent.contains("understudy"), "{caller:?} {api:?}: {sent}");
         for other_api in APIS {
-            let other = endpoint("other", other_api);
+            let other = provider("other", other_api);
             let sent = sent_to(&recipient(&other, other_api, "m"));
             assert!(!sent.contains(SECRET) && !sent.contains("understudy"), "{caller:?} {api:?} {other_api:?}: {sent}");
         }
@@ -78,11 +78,11 @@ fn a_backups_state_reaches_that_backup_alone() {
 fn the_first_providers_state_passes_untouched_and_reaches_no_other() {
     for api in APIS {
         let second = request(api, Some(&reply_with_state(api)));
-        let first = endpoint("first", api);
+        let first = provider("first", api);
         let sent = Outgoing::new(&second, &recipient(&first, api, "m")).unwrap().pieces.concat();
         assert_eq!(sent, *second.object.bytes());
         for other_api in APIS {
-            let other = endpoint("second account", other_api);
+            let other = provider("second account", other_api);
             let backup = Recipient { is_stand_in: true, owns_unsealed: false, ..recipient(&other, other_api, "m") };
             let sent = String::from_utf8(Outgoing::new(&second, &backup).unwrap().pieces.concat()).unwrap();
             assert!(!sent.contains(SECRET) && !sent.contains("fc_1"), "{api:?} {other_api:?}: {sent}");

@@ -119,6 +119,11 @@ impl<'a> Choice<'a> {
 }
 
 impl<'a> Message<'a> {
+    fn reasoning(&self) -> impl Iterator<Item = &'a RawValue> {
+        let fields = [self.reasoning_content, self.reasoning, self.reasoning_details];
+        fields.into_iter().flatten().filter(|piece| piece.get().len() > 2)
+    }
+
     /// Every value that is content and is not empty.
     fn pieces(&self) -> impl Iterator<Item = &'a RawValue> {
         let calls = items(&self.tool_calls).iter();
@@ -126,17 +131,8 @@ impl<'a> Message<'a> {
             let function = call.function.as_ref().or(call.custom.as_ref());
             [function.and_then(|function| function.arguments), function.and_then(|function| function.name), call.id]
         });
-        let own = [
-            self.content,
-            self.reasoning_content,
-            self.reasoning,
-            self.reasoning_details,
-            self.refusal,
-            self.audio,
-            self.images,
-            self.function_call,
-        ];
-        own.into_iter().chain(of_calls).flatten().filter(|piece| piece.get().len() > 2)
+        let own = [self.content, self.refusal, self.audio, self.images, self.function_call];
+        own.into_iter().chain(of_calls).flatten().filter(|piece| piece.get().len() > 2).chain(self.reasoning())
     }
 }
 
@@ -148,8 +144,12 @@ pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
     let completion: Completion = parse(data)?;
     let choices = completion.choices();
     let has_failed = |choice: &Choice| choice.error.is_some() || choice.finish().is_some_and(means_failure);
+    let length = |piece: &RawValue| piece.get().len() - 2;
+    let content = completion.pieces().map(length).sum();
+    let reasoning: usize = choices.iter().filter_map(Choice::message).flat_map(Message::reasoning).map(length).sum();
     Ok(Summary {
-        content: completion.pieces().map(|piece| piece.get().len() - 2).sum(),
+        content,
+        is_reasoning: reasoning > 0 && reasoning == content,
         finishes: choices.iter().filter_map(Choice::finish).count() as u64,
         is_error: completion.error.is_some()
             || completion.x_groq.as_ref().is_some_and(|groq| groq.error.is_some())

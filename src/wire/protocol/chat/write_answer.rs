@@ -127,10 +127,11 @@ impl Encoder {
         encoder
     }
 
-    /// Goes on with a stream that the caller has seen the start of.
-    pub fn resuming(mut self, id: &str, model: &str) -> Self {
-        self.set_head(id, model);
-        Self { has_started: true, ..self }
+    /// Carries on a stream in which `said` has been sent.
+    pub fn resume(said: &Answer, options: AnswerOptions) -> Self {
+        let mut encoder = Self { options, has_started: true, signatures: said.signatures.len(), ..Self::default() };
+        encoder.set_head(&said.id, &said.model);
+        encoder
     }
 
     fn set_head(&mut self, id: &str, model: &str) {

@@ -89,6 +89,7 @@ pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
     let frame: Frame = parse(data)?;
     Ok(Summary {
         content: frame.piece().map_or(0, |piece| piece.get().len().saturating_sub(2)).max(frame.is_thinking().into()),
+        is_reasoning: frame.is_thinking(),
         finishes: frame.stop_reason().is_some().into(),
         is_end: frame.kind() == "message_stop",
         is_error: frame.error.is_some() || frame.kind() == "error" || frame.stop_reason().is_some_and(means_failure),

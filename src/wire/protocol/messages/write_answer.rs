@@ -7,7 +7,7 @@ use crate::{
     types::{FinishReason, Usage},
     wire::{
         Answer, Delta,
-        json::{Writer, arguments_object},
+        json::{Object, Writer, arguments_object},
         sse,
         state::{NO_ISSUER, State},
     },
@@ -89,7 +89,8 @@ pub(crate) fn reply(answer: &Answer) -> serde_json::Result<Bytes> {
 enum Block {
     Thinking,
     Text,
-    ToolUse,
+    /// A tool call, or thinking that has its signature.
+    Other,
 }
 
 /// Writes deltas as the events of one stream. A call's arguments must follow it with nothing between.
@@ -105,6 +106,41 @@ pub(crate) struct Encoder {
 }
 
 impl Encoder {
+    /// Carries on after `events`. Thinking that was cut off is closed, since no provider can sign it.
+    pub fn resume(events: impl Iterator<Item = Object>, out: &mut Vec<u8>) -> Option<Self> {
+        let mut encoder = Self::default();
+        let mut can_close = true;
+        for event in events {
+            let kind_of = |name| event.child(name).and_then(|child| child.get::<String>("type")).unwrap_or_default();
+            match event.get("type") {
+                Some("message_start") => encoder.has_started = true,
+                Some("content_block_start") => {
+                    let kind = kind_of("content_block");
+                    can_close = matches!(&*kind, "text" | "thinking" | "redacted_thinking");
+                    encoder.index = event.get::<u32>("index")?.into();
+                    encoder.open = Some(match &*kind {
+                        "text" => Block::Text,
+                        "thinking" => Block::Thinking,
+                        _ => Block::Other,
+                    });
+                }
+                Some("content_block_delta") if kind_of("delta") == "signature_delta" => {
+                    encoder.open = Some(Block::Other)
+                }
+                Some("content_block_stop") => {
+                    can_close = true;
+                    encoder.open = None;
+                    encoder.index += 1;
+                }
+                _ => {}
+            }
+        }
+        if encoder.open != Some(Block::Text) {
+            encoder.close_block(NO_ISSUER, out);
+        }
+        can_close.then_some(encoder)
+    }
+
     pub fn encode(&mut self, delta: Delta, out: &mut Vec<u8>) {
         self.has_refusal |= matches!(delta, Delta::Refusal(_));
         match delta {
@@ -124,7 +160,7 @@ impl Encoder {
                 self.write_delta("text_delta", "text", &text, out);
             }
             Delta::Call { call, .. } => {
-                self.open_block(Block::ToolUse, out, |out| write_tool_use(&call.id, &call.name, "{}", out));
+                self.open_block(Block::Other, out, |out| write_tool_use(&call.id, &call.name, "{}", out));
             }
             Delta::Arguments { text, .. } => self.write_delta("input_json_delta", "partial_json", &text, out),
             // These wait for the end, where the protocol wants both in one event.

@@ -65,6 +65,11 @@ impl<'a> Frame<'a> {
         matches!(word(&self.kind), "response.completed" | "response.incomplete")
     }
 
+    fn has_reasoning_item(&self) -> bool {
+        let item = self.item.and_then(|item| serde_json::from_str::<Item>(item.get()).ok());
+        item.is_some_and(|item| word(&item.kind) == "reasoning")
+    }
+
     fn piece(&self) -> Raw<'a> {
         self.delta.filter(|delta| delta.get().starts_with('"'))
     }
@@ -86,6 +91,7 @@ pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
     let is_item = word(&frame.kind) == "response.output_item.done";
     Ok(Summary {
         content: frame.piece().map_or(usize::from(is_item), |piece| piece.get().len() - 2),
+        is_reasoning: if is_item { frame.has_reasoning_item() } else { word(&frame.kind).contains("reasoning") },
         is_end: frame.is_last(),
         is_error: response.error.is_some()
             || matches!(word(&response.status), "failed" | "cancelled")

@@ -7,7 +7,7 @@ use crate::{
     wire::{
         Delta,
         conversation::ToolKind,
-        json::{Writer, arguments_object},
+        json::{Object, Writer, arguments_object},
         protocol::{AnswerOptions, CallStart},
         sse,
         state::{self, NO_ISSUER, State},
@@ -24,11 +24,15 @@ pub(crate) fn reply(deltas: Vec<Delta>, options: AnswerOptions) -> Bytes {
 
 #[derive(Debug, PartialEq)]
 enum Kind {
-    Reasoning { encrypted: Option<String> },
+    Reasoning {
+        encrypted: Option<String>,
+    },
     Text,
     Refusal,
     Call(CallStart),
     Compaction,
+    /// An item that another provider wrote. The text is its JSON.
+    Verbatim,
 }
 
 /// One item of the output.
@@ -38,6 +42,8 @@ struct Item {
     kind: Kind,
     /// Its text, summary or arguments so far.
     text: String,
+    /// The event that adds its part has been written.
+    has_part: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,6 +59,10 @@ impl Stage {
 }
 
 impl Item {
+    fn new(id: String, kind: Kind) -> Self {
+        Self { id, kind, text: String::new(), has_part: false }
+    }
+
     /// The stem of the events that stream its text, and the field that has the whole text in the last of them.
     fn text_events(&self) -> Option<(&'static str, &'static str)> {
         match &self.kind {
@@ -63,7 +73,7 @@ impl Item {
                 Some(("response.function_call_arguments", "arguments"))
             }
             Kind::Call(call) if call.kind == ToolKind::Custom => Some(("response.custom_tool_call_input", "input")),
-            Kind::Call(_) | Kind::Compaction => None,
+            Kind::Call(_) | Kind::Compaction | Kind::Verbatim => None,
         }
     }
 
@@ -72,7 +82,7 @@ impl Item {
         match self.kind {
             Kind::Reasoning { .. } => Some(("response.reasoning_summary_part", "summary_index")),
             Kind::Text | Kind::Refusal => Some(("response.content_part", "content_index")),
-            Kind::Call(_) | Kind::Compaction => None,
+            Kind::Call(_) | Kind::Compaction | Kind::Verbatim => None,
         }
     }
 
@@ -88,6 +98,9 @@ impl Item {
     }
 
     fn write(&self, stage: Stage, out: &mut Writer) {
+        if self.kind == Kind::Verbatim {
+            return out.raw(&self.text);
+        }
         let write_parts = |out: &mut Writer| {
             if !self.text.is_empty() {
                 self.write_part(out);
@@ -95,7 +108,7 @@ impl Item {
         };
         let status = if stage == Stage::Added { "in_progress" } else { "completed" };
         out.object(|out| {
-            out.key("id").escaped(&self.id);
+            out.key("id").text(&self.id);
             match &self.kind {
                 Kind::Reasoning { encrypted } => {
                     out.key("type").escaped("reasoning");
@@ -111,7 +124,7 @@ impl Item {
                     write_call(call, &self.text, out);
                     out.key("status").escaped(status);
                 }
-                Kind::Compaction => {
+                Kind::Compaction | Kind::Verbatim => {
                     out.key("type").escaped("compaction");
                     out.key("encrypted_content").text(&state::seal_summary(&self.text));
                 }
@@ -143,6 +156,8 @@ fn write_call(call: &CallStart, arguments: &str, out: &mut Writer) {
 #[derive(Debug, Default)]
 pub(crate) struct Encoder {
     options: AnswerOptions,
+    /// The response's id, if another provider began it.
+    resumed_id: Option<String>,
     /// Set once the stream has started.
     model: Option<String>,
     done: Vec<Item>,
@@ -155,6 +170,53 @@ pub(crate) struct Encoder {
 impl Encoder {
     pub fn new(options: AnswerOptions) -> Self {
         Self { options, ..Self::default() }
+    }
+
+    /// Carries on after `events`. An open item is closed, unless it is a message whose only part is still open.
+    pub fn resume(events: impl Iterator<Item = Object>, options: AnswerOptions, out: &mut Vec<u8>) -> Option<Self> {
+        let mut encoder = Self::new(options);
+        let mut is_text_open = false;
+        for event in events {
+            encoder.sequence_number =
+                event.get::<u32>("sequence_number").map_or(encoder.sequence_number, u64::from) + 1;
+            if let Some(response) = event.child("response") {
+                encoder.resumed_id = response.get("id");
+                encoder.model = Some(response.get("model").unwrap_or_default());
+            }
+            match (event.get("type").unwrap_or_default(), &mut encoder.open) {
+                ("response.output_item.added", None) => {
+                    let item = event.child("item")?;
+                    let kind = match item.get("type")? {
+                        "message" => Kind::Text,
+                        "reasoning" => Kind::Reasoning { encrypted: None },
+                        _ => Kind::Verbatim,
+                    };
+                    is_text_open = kind == Kind::Text;
+                    encoder.open = Some(Item::new(item.get("id").unwrap_or_default(), kind));
+                }
+                ("response.output_item.added", Some(_)) => return None,
+                ("response.output_item.done", _) => {
+                    // A line break would end the event, and in JSON it is only ever space.
+                    let text = event.text("item")?.replace(['\r', '\n'], "");
+                    encoder.done.push(Item { text, ..Item::new(String::new(), Kind::Verbatim) });
+                    encoder.open = None;
+                }
+                ("response.content_part.added", Some(item)) => item.has_part = true,
+                ("response.output_text.done" | "response.content_part.done", _) => is_text_open = false,
+                ("response.output_text.delta" | "response.reasoning_summary_text.delta", Some(item)) => {
+                    item.text += &event.get::<String>("delta")?;
+                }
+                _ => {}
+            }
+        }
+        if let Some(item) = encoder.open.as_mut().filter(|_| !is_text_open) {
+            if item.kind == Kind::Verbatim {
+                return None;
+            }
+            item.has_part = false;
+            encoder.close_item(out);
+        }
+        Some(encoder)
     }
 
     pub fn encode(&mut self, delta: Delta, out: &mut Vec<u8>) {
@@ -209,9 +271,9 @@ impl Encoder {
             Kind::Call(call) if call.kind == ToolKind::Custom => "ctc",
             Kind::Call(call) if call.kind == ToolKind::Search => "tsc",
             Kind::Call(_) => "fc",
-            Kind::Compaction => "cmp",
+            Kind::Compaction | Kind::Verbatim => "cmp",
         };
-        let item = Item { id: self.id(prefix, self.done.len()), kind, text: String::new() };
+        let item = Item::new(self.id(prefix, self.done.len()), kind);
         self.item_event(&item, Stage::Added, out);
         self.open = Some(item);
     }
@@ -225,7 +287,7 @@ impl Encoder {
 
     fn append(&mut self, text: &str, out: &mut Vec<u8>) {
         let Some(mut item) = self.open.take_if(|_| !text.is_empty()) else { return };
-        if item.text.is_empty() {
+        if !std::mem::replace(&mut item.has_part, true) {
             self.part_event(&item, Stage::Added, out);
         }
         item.text += text;
@@ -237,7 +299,7 @@ impl Encoder {
 
     fn close_item(&mut self, out: &mut Vec<u8>) {
         let Some(item) = self.open.take() else { return };
-        if let Some((stem, field)) = item.text_events().filter(|_| !item.text.is_empty()) {
+        if let Some((stem, field)) = item.text_events().filter(|_| item.has_part) {
             self.text_event(&item, &[stem, ".done"].concat(), out, |out| out.key(field).text(&item.text));
             self.part_event(&item, Stage::Done, out);
         }
@@ -259,7 +321,7 @@ impl Encoder {
 
     fn write_response(&self, status: &str, out: &mut Writer) {
         out.object(|out| {
-            out.key("id").escaped(&self.id("resp", 0));
+            out.key("id").text(&self.resumed_id.clone().unwrap_or_else(|| self.id("resp", 0)));
             out.key("object").escaped(if self.options.is_compaction { "response.compaction" } else { "response" });
             out.key("created_at").number(self.options.unix_time);
             out.key("model").text(self.model.as_deref().unwrap_or_default());
@@ -299,7 +361,7 @@ impl Encoder {
     fn text_event(&mut self, item: &Item, name: &str, out: &mut Vec<u8>, fields: impl FnOnce(&mut Writer)) {
         let index = self.done.len() as u64;
         self.event(name, out, |out| {
-            out.key("item_id").escaped(&item.id);
+            out.key("item_id").text(&item.id);
             out.key("output_index").number(index);
             if let Some((_, part_index)) = item.part_events() {
                 out.key(part_index).raw("0");

@@ -1,0 +1,130 @@
+//! A request's use of the cache: before it is sent, in place of an error, and after its answer.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::failover::FailoverLoop;
+use crate::{
+    actors::now,
+    api::ReplyMeta,
+    store::{CacheKey, CacheMode, CachedResponse, Entry, Kind, Leader, Lookup, today},
+    types::{Attempt, Cached, Error, ErrorKind, Event, Totals},
+    wire::headers::affects_answer,
+};
+
+/// The default is a request whose answer is not cached.
+#[derive(Default)]
+pub(super) struct CacheAccess {
+    leader: Option<Leader>,
+}
+
+/// An answer from the cache.
+pub(super) struct Hit {
+    pub body: Bytes,
+    pub meta: ReplyMeta,
+}
+
+impl CacheAccess {
+    /// The request's key, if there is a cache and the request may use it.
+    pub fn key(failover: &FailoverLoop) -> Option<CacheKey> {
+        let request = &failover.request;
+        let options = &failover.context.options;
+        let has_state = request.stored.is_some() || request.links.is_some() || request.is_compaction;
+        if failover.context.shared().cache.is_none() || options.skips_cache || request.has_side_effects() || has_state {
+            return None;
+        }
+        // An answer must not come from a provider that the request ruled out, nor from under other beta flags.
+        let providers = options.providers.iter().flatten().map(String::as_bytes);
+        let mut flags: Vec<_> =
+            options.forwarded.headers.iter().filter(|(name, _)| affects_answer(name.as_str())).collect();
+        flags.sort_by_key(|(name, _)| name.as_str());
+        let flags = flags.into_iter().flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
+        let query = options.forwarded.query.as_deref().map(str::as_bytes);
+        let own = [&*options.credential, request.api.path().as_bytes(), request.object.bytes()];
+        Some(CacheKey::of(own.into_iter().chain(providers).chain([&b""[..]]).chain(flags).chain(query)))
+    }
+
+    /// A fresh answer, or the result of an equal request that is in flight. With neither, this request is the leader.
+    pub async fn look_up(&mut self, key: CacheKey, failover: &mut FailoverLoop) -> Result<Option<Hit>, Error> {
+        let Some(cache) = failover.context.shared().cache.clone() else { return Ok(None) };
+        let mode = if failover.context.options.refreshes_cache { CacheMode::Refresh } else { CacheMode::Read };
+        loop {
+            let mut leader = match cache.look_up(key, mode, |response| is_usable(response, failover), now()) {
+                Lookup::Fresh(response) => return Ok(Some(serve(&response, Cached::Fresh, failover))),
+                Lookup::Follow(leader) => leader,
+                Lookup::Lead(leader) => {
+                    self.leader = Some(leader);
+                    return Ok(None);
+                }
+            };
+            if tokio::time::timeout_at(failover.plan.deadline().into(), leader.changed()).await.is_err() {
+                return Err(failover.give_up(ErrorKind::Deadline));
+            }
+            let shared = leader.borrow().clone().transpose()?;
+            if let Some(response) = shared.filter(|response| is_usable(response, failover)) {
+                return Ok(Some(serve(&response, Cached::Fresh, failover)));
+            }
+        }
+    }
+
+    fn stale(&self, failover: &FailoverLoop) -> Option<Arc<CachedResponse>> {
+        self.leader.as_ref()?.stale(now()).filter(|response| is_usable(response, failover))
+    }
+
+    /// Whether there is an answer within `stale_for`.
+    pub fn has_stale(&self, failover: &FailoverLoop) -> bool {
+        self.stale(failover).is_some()
+    }
+
+    /// A stale answer in place of an error that is not the request's own fault.
+    pub fn fall_back(&mut self, error: Error, failover: &FailoverLoop) -> Result<Hit, Error> {
+        let stale = self.stale(failover).filter(|_| error.kind() != ErrorKind::Rejected);
+        let leader = self.leader.take();
+        if let Some(response) = stale {
+            let mut hit = serve(&response, Cached::Stale, failover);
+            hit.meta.attempts = error.attempts().into();
+            return Ok(hit);
+        }
+        // A leader with a deadline of its own does not speak for followers, who may have more time.
+        if let Some(leader) = leader.filter(|_| failover.context.options.deadline.is_none()) {
+            leader.share(Err(error.clone()));
+        }
+        Err(error)
+    }
+
+    /// Whether the answer is to be stored.
+    pub fn is_leader(&self) -> bool {
+        self.leader.is_some()
+    }
+
+    pub fn has_followers(&self) -> bool {
+        self.leader.as_ref().is_some_and(Leader::has_followers)
+    }
+
+    /// For a leader, a future that ends once no other request waits for its answer.
+    pub fn no_followers(&self) -> Option<impl Future<Output = ()> + use<>> {
+        self.leader.as_ref().map(Leader::no_followers)
+    }
+
+    /// Stores the answer that `origin` gave, if it is one for the cache.
+    pub fn store(&mut self, body: &[u8], origin: &Attempt) {
+        if let Some(leader) = self.leader.take() {
+            leader.store(body, origin.clone(), now());
+        }
+    }
+}
+
+/// A reload may have taken the model that gave a response out of the route.
+fn is_usable(response: &CachedResponse, failover: &FailoverLoop) -> bool {
+    failover.context.route.includes(&response.origin, &failover.request.model)
+}
+
+fn serve(response: &CachedResponse, how: Cached, failover: &FailoverLoop) -> Hit {
+    let shared = failover.context.shared();
+    let origin = &response.origin;
+    shared.telemetry.emit(Event::CacheStoodIn(how));
+    let saving = Entry { day: today(), provider: origin.provider.clone(), model: "".into(), kind: Kind::Saved };
+    shared.ledger.record(saving, Totals::of_call(origin.usage, origin.cost, origin.duration));
+    Hit { body: response.body.clone(), meta: ReplyMeta::new(origin, Vec::new(), Some(how)) }
+}

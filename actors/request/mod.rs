@@ -1,0 +1,197 @@
+//! The task that carries one request, on its Router's thread. It does the I/O, and the Router decides.
+//!
+//! After the cache and sticky routing, the [`FailoverLoop`] finds the provider that answers. A plain reply is then
+//! handed over, and a stream is passed on by the [`Relay`]. Whatever the task holds is returned when it is dropped, so
+//! it may be cancelled at any await.
+
+mod admission;
+mod cache;
+mod caller;
+mod errors;
+mod failover;
+mod in_flight;
+mod relay;
+mod sticky;
+mod trace;
+
+use std::{panic::AssertUnwindSafe, pin::pin, rc::Rc, sync::Arc};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::OptionFuture};
+
+use self::{
+    cache::{CacheAccess, Hit},
+    failover::FailoverLoop,
+    in_flight::InFlight,
+    relay::Relay,
+    trace::RequestTrace,
+};
+pub(super) use self::{
+    caller::{Caller, Deferred},
+    sticky::locate,
+    trace::record_refusal,
+};
+use super::{
+    now,
+    router::{Route, RouterContext, Target},
+    shared::{RunningRequest, Shared},
+};
+use crate::{
+    api::{Options, Reply, ReplyMeta, ReplyStream},
+    config::Config,
+    policy::request::{Candidate, Cause, Plan, Step},
+    store::MemoryPermit,
+    types::Error,
+    upstream::FirstResponse,
+    wire::{Accepted, Request},
+};
+
+/// What does not change while a request runs.
+pub(super) struct RequestContext {
+    pub router: Rc<RouterContext>,
+    pub route: Arc<Route>,
+    pub options: Options,
+    /// Its number in order of arrival.
+    pub serial: u64,
+}
+
+impl RequestContext {
+    fn shared(&self) -> &Shared {
+        &self.router.shared
+    }
+
+    fn config(&self) -> &Config {
+        &self.router.table.settings.config
+    }
+
+    fn target(&self, candidate: &Candidate) -> &Target {
+        &self.route.targets[candidate.target]
+    }
+}
+
+pub(super) struct RequestTask {
+    failover: FailoverLoop,
+    cache: CacheAccess,
+    /// The request body's share of `max_buffered`.
+    memory: MemoryPermit,
+}
+
+/// Where an answer comes from.
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one, and a box would cost each request")]
+enum Source {
+    Provider(InFlight, FirstResponse),
+    Cache(Hit),
+}
+
+impl RequestTask {
+    pub fn new(
+        context: RequestContext,
+        request: Request,
+        plan: Plan,
+        memory: MemoryPermit,
+        running: RunningRequest,
+    ) -> Self {
+        let trace = RequestTrace::new(&request, &context.options, running);
+        Self { failover: FailoverLoop::new(context, request, plan, trace), cache: CacheAccess::default(), memory }
+    }
+
+    /// Runs `answer` as a task of its own. A panic in it costs this request only.
+    pub fn spawn<T: 'static>(
+        mut self,
+        first_step: Step,
+        answer: impl AsyncFnOnce(&mut Self, Step, &mut Caller<T>) + 'static,
+    ) -> Deferred<Result<T, Error>> {
+        Deferred::new(move |mut caller| {
+            actix_rt::spawn(async move {
+                if AssertUnwindSafe(answer(&mut self, first_step, &mut caller)).catch_unwind().await.is_err() {
+                    self.fail(Error::internal(), &mut caller);
+                }
+            });
+        })
+    }
+
+    pub async fn answer_plain<T: From<Reply>>(&mut self, first_step: Step, caller: &mut Caller<T>) {
+        let (body, meta) = match self.find_source(first_step, caller).await {
+            Some(Source::Cache(hit)) => (hit.body, hit.meta),
+            Some(Source::Provider(attempt, FirstResponse::Plain(reply, _))) => self.finish_plain(attempt, reply).await,
+            Some(Source::Provider(..)) => return self.fail(Error::internal(), caller),
+            None => return,
+        };
+        self.failover.trace.finish(Ok(&meta));
+        caller.reply(Ok(Reply::new(self.failover.request.api, body, meta).into()));
+    }
+
+    pub async fn answer_streamed(&mut self, first_step: Step, caller: &mut Caller<ReplyStream>) {
+        match self.find_source(first_step, caller).await {
+            Some(Source::Cache(hit)) => {
+                self.failover.trace.finish(Ok(&hit.meta));
+                caller.reply(Ok(ReplyStream::replay(self.failover.request.api, hit.body, hit.meta)));
+            }
+            Some(Source::Provider(attempt, FirstResponse::Stream(stream))) => {
+                Box::pin(Relay::run(self, attempt, stream, caller)).await;
+            }
+            Some(Source::Provider(..)) => self.fail(Error::internal(), caller),
+            None => {}
+        }
+    }
+
+    /// Finds the beginning of an answer. Without one, the caller has been told why or has left.
+    async fn find_source<T>(&mut self, first_step: Step, caller: &mut Caller<T>) -> Option<Source> {
+        let stopped = self.failover.context.router.stopped.clone();
+        let mut stopped = pin!(stopped.notified());
+        let cached = match CacheAccess::key(&self.failover) {
+            Some(key) => tokio::select! {
+                biased;
+                hit = Box::pin(self.cache.look_up(key, &mut self.failover)) => hit.transpose(),
+                () = caller.gone() => return None,
+                () = &mut stopped => Some(Err(Error::shutting_down())),
+            },
+            None => None,
+        };
+        // A single-flight leader runs on for its followers after its own caller has left.
+        let no_followers = OptionFuture::from(self.cache.no_followers());
+        let result = match cached {
+            Some(result) => result.map(Source::Cache),
+            None => tokio::select! {
+                biased;
+                _ = caller.gone().then(|()| no_followers) => return None,
+                result = self.ask_providers(first_step) => result,
+                () = stopped => Err(Error::shutting_down()),
+            },
+        };
+        match result.or_else(|error| self.cache.fall_back(error, &self.failover).map(Source::Cache)) {
+            Ok(source) => Some(source),
+            Err(error) => {
+                self.fail(error, caller);
+                None
+            }
+        }
+    }
+
+    async fn ask_providers(&mut self, mut step: Step) -> Result<Source, Error> {
+        if self.failover.request.stored.is_some() || self.failover.request.links.is_some() {
+            Box::pin(sticky::resolve(&mut self.failover)).await?;
+            step = Box::pin(self.failover.report(Cause::Ready, &self.cache)).await?;
+        }
+        let (attempt, response) = self.failover.run(step, &self.cache).await?;
+        Ok(Source::Provider(attempt, response))
+    }
+
+    async fn finish_plain(&mut self, mut attempt: InFlight, reply: Accepted) -> (Bytes, ReplyMeta) {
+        let FailoverLoop { context, request, trace, .. } = &mut self.failover;
+        let record = attempt.finish(None, now());
+        sticky::record_holder(context, reply.stored_id, &attempt);
+        let conversations = &context.shared().conversations;
+        if conversations.wants(request) {
+            let holder = Some(attempt.permit.provider.settings().issuer);
+            Box::pin(conversations.keep(&context.options.credential, request, reply.body.clone(), holder)).await;
+        }
+        self.cache.store(&reply.body, &record);
+        (reply.body, trace.take_meta(record))
+    }
+
+    fn fail<T>(&mut self, error: Error, caller: &mut Caller<T>) {
+        self.failover.trace.finish(Err(&error));
+        caller.reply(Err(error));
+    }
+}

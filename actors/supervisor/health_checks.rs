@@ -1,0 +1,99 @@
+//! The Supervisor's health checks: it keeps the schedule of pings, and sends every ping and probe.
+//!
+//! A Provider says when it needs one, and draws the conclusions. Each check has a connection of its own, so that it
+//! never waits on a pooled one that has died unnoticed.
+
+use std::{rc::Rc, sync::Arc};
+
+use actix::{AsyncContext, Context, Handler};
+use actix_http::{Method, header::HeaderMap};
+use tokio::time::timeout;
+
+use super::Supervisor;
+use crate::{
+    actors::{
+        messages::{CheckHealth, Ping, PingResult},
+        now,
+        provider::{Permit, ProviderHandle},
+        shared::Shared,
+    },
+    policy::provider::PROBE_TIMEOUT,
+    store::lock,
+    types::{Failure, format_duration},
+    upstream::{Client, Destination, FirstResponse, Forwarded, Role, UpstreamRequest},
+    wire::{Request, protocol},
+};
+
+/// The most repairs that one probe tries.
+const MAX_PROBE_REPAIRS: usize = 3;
+
+impl Supervisor {
+    /// Starts the schedule of pings for the present settings, in place of any earlier one.
+    pub(super) fn schedule_pings(&mut self, actor: &mut Context<Self>) {
+        let table = lock(&self.table).clone();
+        actor.cancel_future(self.pings);
+        self.pings = actor.run_interval(table.settings.config.health.interval, move |_, _| {
+            for provider in &table.providers {
+                provider.tell(Ping);
+            }
+        });
+    }
+}
+
+impl Handler<CheckHealth> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, check: CheckHealth, _: &mut Context<Self>) {
+        let shared = self.shared.clone();
+        actix_rt::spawn(async move {
+            match check {
+                CheckHealth::Ping(provider) => {
+                    let result = ping(&provider, &shared).await;
+                    provider.tell(PingResult(result.map_err(|failure| failure.status)));
+                }
+                CheckHealth::Probe(permit) => probe(permit, &shared).await,
+            }
+        });
+    }
+}
+
+/// Asks for the list of models, which is free.
+pub(in crate::actors) async fn ping(provider: &ProviderHandle, shared: &Shared) -> Result<(), Failure> {
+    let to = Destination::Path(Method::GET, provider.settings().preset.ping.unwrap_or("/models").into());
+    let client = Client::new(provider.connector.clone());
+    client.pass_through(to, &HeaderMap::new(), &[], shared.memory.permit()).await.map(drop)
+}
+
+/// Sends the smallest real request, and returns the permit with the result.
+async fn probe(mut permit: Box<Permit>, shared: &Shared) {
+    let limit = PROBE_TIMEOUT.min(permit.provider.settings().timeouts.request);
+    permit.on_sent(now());
+    let timed_out = |_| Err(Failure::timeout(format!("no answer to a probe in {}", format_duration(limit))));
+    let result = timeout(limit, send_probe(&permit, shared)).await.unwrap_or_else(timed_out);
+    if let Ok(response) = &result {
+        permit.on_response(response);
+    }
+    permit.finish(result.err().as_ref(), now());
+}
+
+/// Repairs and resends a probe that is rejected, since only an answer shows that the model works.
+async fn send_probe(permit: &Permit, shared: &Shared) -> Result<FirstResponse, Failure> {
+    let client = Rc::new(Client::new(permit.provider.connector.clone()));
+    let (api, body) = protocol::probe(permit.grant.api, &permit.grant.model, permit.provider.settings().preset);
+    let request = Arc::new(Request::parse(api, body).map_err(|_| Failure::abandoned("the probe cannot be written"))?);
+    let mut repairs = Vec::new();
+    loop {
+        let attempt = UpstreamRequest {
+            request: request.clone(),
+            model: permit.grant.model.clone(),
+            role: Role::PRIMARY,
+            repairs: repairs.clone(),
+            forwarded: Forwarded::default(),
+        };
+        let result = attempt.send(client.clone(), shared.memory.permit(), now()).await;
+        match result.as_ref().err().and_then(|failure| failure.repair.clone()) {
+            Some(repair) if repairs.len() < MAX_PROBE_REPAIRS => repairs.push(repair),
+            _ => return result,
+        }
+    }
+}

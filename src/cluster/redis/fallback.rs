@@ -1,0 +1,63 @@
+//! This router's share of one limit, for while Redis is away.
+
+use std::time::Instant;
+
+use crate::{
+    config::Limits,
+    policy::provider::limiter::{Limiter, Load},
+};
+
+/// One `rpm` or one `tpm`, of an account or of a model.
+#[derive(Clone, Debug)]
+pub(super) struct SharedLimit {
+    pub key: String,
+    pub limit: u64,
+    pub counts_calls: bool,
+}
+
+impl SharedLimit {
+    pub fn amount(&self, tokens: u64) -> u64 {
+        if self.counts_calls { 1 } else { tokens }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Share {
+    limiter: Limiter,
+    /// The latest start that is booked. Bookings go in order, as they do in Redis.
+    last: Instant,
+}
+
+impl Share {
+    /// One of `routers` equal shares, which starts with its part of what all had `used`, oldest first.
+    pub fn new(limit: &SharedLimit, routers: u64, used: &[(Instant, u64)], now: Instant) -> Self {
+        let limits = if limit.counts_calls {
+            Limits { rpm: Some(limit.limit), ..Limits::default() }
+        } else {
+            Limits { tpm: Some(limit.limit), ..Limits::default() }
+        };
+        let mut limiter = Limiter::share_of(&limits, routers);
+        let (mut all, mut own, mut last) = (0, 0, now);
+        for (at, amount) in used {
+            // Rounding the running sum, and not each slot, keeps many small slots from adding up to too much.
+            all += amount;
+            let more = all.div_ceil(routers) - own;
+            limiter.remember(more, *at);
+            (own, last) = (own + more, last.max(*at));
+        }
+        Self { limiter, last }
+    }
+
+    pub fn start_at(&self, tokens: u64, now: Instant) -> Instant {
+        self.limiter.start_at(Load::default(), tokens, now.max(self.last))
+    }
+
+    pub fn reserve(&mut self, tokens: u64, start: Instant) {
+        self.limiter.reserve(tokens, start);
+        self.last = start;
+    }
+
+    pub fn settle(&mut self, reserved: u64, start: Instant, used: Option<u64>, now: Instant) {
+        self.limiter.settle(reserved, start, used, now.max(self.last));
+    }
+}

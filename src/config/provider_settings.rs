@@ -1,0 +1,244 @@
+//! One provider's settings once they are checked, with its preset applied.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use awc::http::header::{HeaderName, HeaderValue};
+use bytes::Bytes;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use secrecy::ExposeSecret;
+
+use super::{
+    BaseUrl, Config, ConfigError, Key, Limits, OnLimit, Preset, ProviderConfig, Proxy, ResponsesSupport, Timeouts,
+    error::{KEYS_STAY_OUT, names_a_secret, suggestion},
+    key,
+    presets::{self, PRESETS},
+    settings::{amount, check_limits, check_timeouts, positive, require},
+};
+use crate::types::{Api, Issuer, Protocol, Usd};
+
+/// One provider, ready to be called.
+#[derive(Debug)]
+pub(crate) struct ProviderSettings {
+    pub name: Arc<str>,
+    pub issuer: Issuer,
+    pub url: BaseUrl,
+    pub preset: &'static Preset,
+    pub protocol: Protocol,
+    pub proxy: Option<Proxy>,
+    pub key: Option<Key>,
+    pub set: Vec<(String, Bytes)>,
+    pub drop: Vec<String>,
+    same_as: BTreeMap<String, String>,
+    pub headers: Vec<(HeaderName, HeaderValue)>,
+    pub extra_roots: Vec<CertificateDer<'static>>,
+    pub models: BTreeMap<Arc<str>, Arc<str>>,
+    pub priority: u32,
+    pub weight: u32,
+    pub tries: u32,
+    pub timeouts: Timeouts,
+    pub detect_stalls: bool,
+    pub limits: Limits,
+    pub model_limits: BTreeMap<String, Limits>,
+    pub on_limit: OnLimit,
+    pub daily_budget: Option<Usd>,
+}
+
+impl ProviderSettings {
+    pub(super) fn new(provider: &ProviderConfig, index: usize, config: &Config) -> Result<Self, ConfigError> {
+        let (preset, url) = preset_and_url(provider)?;
+        let is_fixed = |name: &&String| matches!(name.trim(), "model" | "stream" | "messages");
+        require(!provider.set.keys().any(|name| is_fixed(&name)), "set", "free of `model`, `stream` and `messages`")?;
+        require(!provider.drop.iter().any(|name| is_fixed(&name)), "drop", "free of `model`, `stream` and `messages`")?;
+        // Names travel in headers, labels and comma-separated lists.
+        let name = Some(provider.name.trim()).filter(|name| !name.is_empty()).unwrap_or(preset.name);
+        let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || " -_./:@".contains(c));
+        require(plain && (1..=64).contains(&name.len()), "name", "1 to 64 ASCII letters, digits, spaces or `-_./:@`")?;
+        positive("weight", u64::from(provider.weight))?;
+        positive("tries", u64::from(provider.tries))?;
+        amount("daily_budget_usd", provider.daily_budget_usd)?;
+
+        let (own, shared) = (&provider.timeouts, &config.timeouts);
+        let timeouts = Timeouts {
+            connect: own.connect.unwrap_or(shared.connect),
+            request: own.request.unwrap_or(shared.request),
+            first_token: own.first_token.unwrap_or(shared.first_token),
+            idle: own.idle.unwrap_or(shared.idle),
+            deadline: shared.deadline,
+        };
+        check_timeouts(&timeouts)?;
+        let limits = Limits { rpm: provider.rpm, tpm: provider.tpm, max_concurrent: provider.max_concurrent };
+        check_limits(&limits)?;
+        let models = models(provider)?;
+
+        Ok(Self {
+            name: name.into(),
+            issuer: Issuer::named(name),
+            preset,
+            protocol: provider.protocol.unwrap_or(preset.protocol),
+            proxy: if provider.proxy.unwrap_or(!preset.is_local) { Proxy::for_url(&url, config)? } else { None },
+            url,
+            key: key(provider, preset, config)?,
+            set: provider.set.iter().map(|(name, value)| (name.trim().into(), value.to_string().into())).collect(),
+            drop: provider.drop.iter().map(|name| name.trim().into()).collect(),
+            same_as: provider.same_as.iter().map(|(own, other)| (own.trim().into(), other.trim().into())).collect(),
+            headers: provider.headers.iter().map(header).collect::<Result<_, _>>()?,
+            extra_roots: extra_roots(provider, config)?,
+            priority: provider.priority.unwrap_or(index as u32 + 1),
+            weight: provider.weight,
+            tries: provider.tries,
+            timeouts,
+            detect_stalls: provider.detect_stalls.unwrap_or(preset.detect_stalls),
+            limits,
+            model_limits: model_limits(provider, &models)?,
+            models,
+            on_limit: provider.on_limit,
+            daily_budget: provider.daily_budget_usd.map(Usd::from_dollars),
+        })
+    }
+
+    /// The endpoints at which it may take a request written for `api`, best first.
+    pub fn apis_for(&self, api: Api) -> &'static [Api] {
+        match (self.protocol, api) {
+            (Protocol::Anthropic, Api::Embeddings) => &[],
+            (_, Api::Embeddings) if self.preset.has_embeddings => &[Api::Embeddings],
+            (_, Api::Embeddings) => &[],
+            (Protocol::Anthropic, _) => &[Api::Messages],
+            (Protocol::Responses, _) => &[Api::Responses],
+            (Protocol::OpenAi, _) if self.preset.responses == ResponsesSupport::None => &[Api::Chat],
+            (Protocol::OpenAi, Api::Responses) => &[Api::Responses, Api::Chat],
+            // OpenAI's models take tools together with reasoning only there.
+            (Protocol::OpenAi, Api::Messages) if self.preset.has_gpt_rules => &[Api::Responses, Api::Chat],
+            (Protocol::OpenAi, _) => &[Api::Chat, Api::Responses],
+        }
+    }
+
+    /// Whether the settings name this model, in `models` or in `model_limits`.
+    pub fn lists(&self, model: &str) -> bool {
+        self.model_limits.contains_key(model) || self.models.values().any(|listed| **listed == *model)
+    }
+
+    /// The best endpoint for a request written for `api`.
+    pub fn api_for(&self, api: Api) -> Option<Api> {
+        self.apis_for(api).first().copied()
+    }
+
+    /// Whether it takes a request written for `api` as it is.
+    pub fn speaks(&self, api: Api) -> bool {
+        self.api_for(api) == Some(api)
+    }
+
+    pub fn responses(&self) -> ResponsesSupport {
+        match self.protocol {
+            Protocol::OpenAi => self.preset.responses,
+            Protocol::Anthropic => ResponsesSupport::None,
+            Protocol::Responses => ResponsesSupport::Full,
+        }
+    }
+
+    /// Whether what was learned of `other`'s health holds for this one too.
+    pub fn is_same_account(&self, other: &Self) -> bool {
+        let is_same_key = match (&self.key, &other.key) {
+            (Some(Key::Fixed(own)), Some(Key::Fixed(other))) => own.expose_secret() == other.expose_secret(),
+            (own, other) => own.is_some() == other.is_some(),
+        };
+        self.url == other.url && self.protocol == other.protocol && is_same_key
+    }
+
+    /// The name that tells whether `model` gives the same vectors as another provider's.
+    pub fn identity_of<'a>(&'a self, model: &'a str) -> &'a str {
+        self.same_as.get(model).map_or(model, String::as_str)
+    }
+}
+
+fn preset_and_url(provider: &ProviderConfig) -> Result<(&'static Preset, BaseUrl), ConfigError> {
+    let Some(name) = &provider.preset else {
+        return BaseUrl::parse(&provider.base_url).map(|url| (presets::for_url(&url), url));
+    };
+    let preset = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
+        ConfigError::new("preset", "there is no such preset")
+            .fix(suggestion(name, PRESETS.iter().map(|preset| preset.name).collect()))
+    })?;
+    Ok((preset, BaseUrl::parse(if provider.base_url.trim().is_empty() { preset.url } else { &provider.base_url })?))
+}
+
+fn key(provider: &ProviderConfig, preset: &Preset, config: &Config) -> Result<Option<Key>, ConfigError> {
+    let key = match (&provider.api_key, &provider.api_key_file, provider.api_key_env.as_deref()) {
+        (Some(Key::Fixed(key)), ..) => Key::Fixed(
+            key::clean(key.expose_secret())
+                .map_err(|why| ConfigError::new("", format!("the key of provider `{}` {why}", provider.name)))?,
+        ),
+        (Some(key), ..) => key.clone(),
+        (None, Some(_), Some(_)) => {
+            return Err(
+                ConfigError::new("api_key_file", "there is both `api_key_env` and `api_key_file`").fix("keep one")
+            );
+        }
+        (None, Some(path), None) => Key::from_file(config.beside_file(path))
+            .map_err(|why| ConfigError::new("api_key_file", format!("the file in `api_key_file` {why}")))?,
+        (None, None, variable) => match variable.or(preset.key_env) {
+            Some(variable) => Key::Fixed(config.key_from("api_key_env", variable)?),
+            None => return Ok(None),
+        },
+    };
+    Ok(Some(key))
+}
+
+fn models(provider: &ProviderConfig) -> Result<BTreeMap<Arc<str>, Arc<str>>, ConfigError> {
+    let mut models = BTreeMap::new();
+    for (route, model) in provider.models.iter().map(|(route, model)| (route.trim(), model.trim())) {
+        require(!route.is_empty() && !model.is_empty(), "models", "free of empty names")?;
+        if route.contains('*') {
+            let fix = "list each route, or leave `models` out to pass any name on unchanged";
+            return Err(ConfigError::new("models", "`models` has no wildcards").fix(fix));
+        }
+        require(models.insert(route.into(), model.into()).is_none(), "models", "free of repeated routes")?;
+    }
+    Ok(models)
+}
+
+fn model_limits(
+    provider: &ProviderConfig,
+    models: &BTreeMap<Arc<str>, Arc<str>>,
+) -> Result<BTreeMap<String, Limits>, ConfigError> {
+    let known: Vec<&str> = models.values().map(|model| &**model).collect();
+    let checked = provider.limits.iter().map(|(model, limits)| {
+        let table = format!("limits.{model}");
+        if !known.is_empty() && !known.contains(&model.trim()) {
+            let unknown =
+                ConfigError::new(table, format!("`limits` names `{model}`, which is not a model of this provider"));
+            return Err(unknown.fix(suggestion(model, known.clone())));
+        }
+        check_limits(limits).map_err(|error| error.under(&table))?;
+        Ok((model.trim().into(), limits.clone()))
+    });
+    checked.collect()
+}
+
+fn header((name, value): (&String, &String)) -> Result<(HeaderName, HeaderValue), ConfigError> {
+    let mistake = |why: &str| ConfigError::new(format!("headers.{name}"), format!("the header `{name}` {why}"));
+    let parsed: HeaderName = name.trim().parse().map_err(|_| mistake("has a character that no header name has"))?;
+    if matches!(parsed.as_str(), "authorization" | "x-api-key" | "api-key" | "x-goog-api-key")
+        || (names_a_secret(parsed.as_str()) && value.trim().starts_with("sk-"))
+    {
+        return Err(mistake("would put a key in the settings").fix(KEYS_STAY_OUT));
+    }
+    if matches!(parsed.as_str(), "content-length" | "transfer-encoding" | "connection" | "expect" | "upgrade") {
+        return Err(mistake("belongs to the HTTP client").fix("remove it"));
+    }
+    let mut value: HeaderValue = value.trim().parse().map_err(|_| mistake("has a control character in its value"))?;
+    value.set_sensitive(true);
+    Ok((parsed, value))
+}
+
+fn extra_roots(provider: &ProviderConfig, config: &Config) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
+    let Some(path) = provider.ca_file.as_deref().map(|path| config.beside_file(path)) else { return Ok(Vec::new()) };
+    let mistake = |why: String| ConfigError::new("ca_file", format!("`{}` {why}", path.display()));
+    let roots: Vec<_> = CertificateDer::pem_file_iter(&path)
+        .and_then(Iterator::collect)
+        .map_err(|error| mistake(format!("cannot be read: {error}")))?;
+    let (usable, _) = rustls::RootCertStore::empty().add_parsable_certificates(roots.clone());
+    if usable == 0 {
+        return Err(mistake("holds no certificate".into()).fix("name a PEM file with a `BEGIN CERTIFICATE` block"));
+    }
+    Ok(roots)
+}

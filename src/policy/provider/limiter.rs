@@ -1,0 +1,297 @@
+//! `rpm`, `tpm` and `max_concurrent`.
+//!
+//! A sliding window keeps the promise "never more in any minute". A token bucket also paces the calls, because
+//! providers enforce a minute's limit in slices of a second or so.
+
+use std::{
+    collections::VecDeque,
+    ops::{Add, Sub},
+    time::{Duration, Instant},
+};
+
+use crate::config::Limits;
+
+/// Amounts this close in time share an entry, which bounds a window's size.
+const SLOT: Duration = Duration::from_millis(100);
+/// A minute, a slot, and a margin because calls reach the provider after uneven delays.
+const WINDOW: Duration = Duration::from_millis(60_500);
+
+/// What some calls need.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Load {
+    pub calls: u64,
+    pub tokens: u64,
+}
+
+impl Add for Load {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self { calls: self.calls + other.calls, tokens: self.tokens + other.tokens }
+    }
+}
+
+impl Sub for Load {
+    type Output = Self;
+    fn sub(self, other: Self) -> Self {
+        Self { calls: self.calls - other.calls, tokens: self.tokens - other.tokens }
+    }
+}
+
+#[derive(Debug)]
+struct Window {
+    limit: u64,
+    /// When each slot began, and what it holds.
+    slots: VecDeque<(Instant, u64)>,
+    used: u64,
+}
+
+impl Window {
+    fn new(limit: u64) -> Self {
+        Self { limit, slots: VecDeque::new(), used: 0 }
+    }
+
+    /// When `amount` fits, after `ahead` has gone first. More than the limit fits an empty window.
+    /// `paced` gives the earliest start of the call that is some share of the way through those ahead.
+    fn fits_at(&self, ahead: u64, amount: u64, now: Instant, paced: impl Fn(f64) -> Instant) -> Instant {
+        let needed = ahead + amount.min(self.limit);
+        let whole_windows = needed.saturating_sub(1) / self.limit;
+        let room = self.limit - (needed - whole_windows * self.limit);
+        let (mut used, mut at) = (self.used, now);
+        for (began, amount_in_slot) in &self.slots {
+            if used <= room {
+                break;
+            }
+            (used, at) = (used - amount_in_slot, now.max(*began + WINDOW));
+        }
+        if whole_windows > 0 {
+            // Its room comes when an earlier waiter's runs out, and that one must first have had its turn.
+            at = at.max(paced((self.limit - room) as f64 / needed as f64));
+        }
+        at + WINDOW * whole_windows.min(10_000) as u32
+    }
+
+    fn add(&mut self, amount: u64, now: Instant) {
+        while let Some((_, amount_in_slot)) = self.slots.pop_front_if(|(began, _)| *began + WINDOW <= now) {
+            self.used -= amount_in_slot;
+        }
+        match self.slots.back_mut() {
+            Some((began, amount_in_slot)) if now < *began + SLOT => *amount_in_slot += amount,
+            _ => self.slots.push_back((now, amount)),
+        }
+        self.used += amount;
+    }
+
+    fn refund(&mut self, amount: u64, added_at: Instant) {
+        let after = self.slots.partition_point(|(began, _)| *began <= added_at);
+        if let Some((_, amount_in_slot)) = after.checked_sub(1).and_then(|index| self.slots.get_mut(index)) {
+            let amount = amount.min(*amount_in_slot);
+            (*amount_in_slot, self.used) = (*amount_in_slot - amount, self.used - amount);
+        }
+    }
+}
+
+/// A token bucket, kept as the time at which it is full again.
+#[derive(Debug)]
+struct TokenBucket {
+    interval: Duration,
+    burst: u32,
+    full_at: Option<Instant>,
+}
+
+/// The time between calls at `rpm`, and how many may start at once.
+pub(crate) fn pace_of(rpm: u64) -> (Duration, u32) {
+    let rpm = u32::try_from(rpm).unwrap_or(u32::MAX);
+    (Duration::from_secs(60) / rpm, (rpm / 60).max(10))
+}
+
+impl TokenBucket {
+    fn new(rpm: u64, parts: u32) -> Self {
+        let (interval, burst) = pace_of(rpm);
+        Self { interval: interval * parts, burst: (burst / parts).max(1), full_at: None }
+    }
+
+    fn fits_at(&self, ahead: u64, now: Instant) -> Instant {
+        let debt = self.full_at.map_or(Duration::ZERO, |full_at| full_at.saturating_duration_since(now));
+        now + (debt + self.interval * ahead as u32).saturating_sub(self.interval * (self.burst - 1))
+    }
+
+    fn take(&mut self, now: Instant) {
+        self.full_at = Some(self.full_at.map_or(now, |full_at| full_at.max(now)) + self.interval);
+    }
+
+    fn give_back(&mut self) {
+        self.full_at = self.full_at.and_then(|full_at| full_at.checked_sub(self.interval));
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Limiter {
+    calls: Option<(Window, TokenBucket)>,
+    tokens: Option<Window>,
+    max_concurrent: Option<u64>,
+}
+
+impl Limiter {
+    pub fn new(limits: &Limits) -> Self {
+        Self::share_of(limits, 1)
+    }
+
+    /// One of `parts` equal shares of `rpm` and `tpm`.
+    pub fn share_of(limits: &Limits, parts: u64) -> Self {
+        let window = |limit: u64| Window::new((limit / parts).max(1));
+        let calls = limits.rpm.map(|rpm| (window(rpm), TokenBucket::new(rpm, parts.min(10_000) as u32)));
+        Self { calls, tokens: limits.tpm.map(window), max_concurrent: limits.max_concurrent }
+    }
+
+    /// Adds calls or tokens that were used elsewhere, oldest first, to each window that it has.
+    #[cfg(feature = "redis")]
+    pub fn remember(&mut self, amount: u64, at: Instant) {
+        for window in self.calls.iter_mut().map(|(window, _)| window).chain(&mut self.tokens) {
+            window.add(amount, at);
+        }
+    }
+
+    /// Takes new limits, and remembers what has been used.
+    pub fn reconfigure(&mut self, limits: &Limits) {
+        let old = std::mem::replace(self, Self::new(limits));
+        if let (Some((window, pace)), Some((used, paced))) = (&mut self.calls, old.calls) {
+            (*window, pace.full_at) = (Window { limit: window.limit, ..used }, paced.full_at);
+        }
+        if let (Some(window), Some(used)) = (&mut self.tokens, old.tokens) {
+            *window = Window { limit: window.limit, ..used };
+        }
+    }
+
+    /// The calls and the tokens that the last minute leaves.
+    pub fn left(&self, now: Instant) -> (Option<u64>, Option<u64>) {
+        let left = |window: &Window| {
+            window.limit.saturating_sub(
+                window
+                    .slots
+                    .iter()
+                    .filter(|(began, _)| now < *began + WINDOW)
+                    .map(|(_, amount_in_slot)| amount_in_slot)
+                    .sum(),
+            )
+        };
+        (self.calls.as_ref().map(|(window, _)| left(window)), self.tokens.as_ref().map(left))
+    }
+
+    /// When a call of `tokens` may start, after `ahead` has gone first.
+    pub fn start_at(&self, ahead: Load, tokens: u64, now: Instant) -> Instant {
+        let paced = |share: f64| {
+            self.calls.as_ref().map_or(now, |(_, pace)| pace.fits_at((ahead.calls as f64 * share) as u64, now))
+        };
+        let by_calls = self.calls.iter().map(|(window, _)| window.fits_at(ahead.calls, 1, now, paced));
+        let by_tokens = self.tokens.iter().map(|window| window.fits_at(ahead.tokens, tokens, now, paced));
+        by_calls.chain(by_tokens).fold(paced(1.0), Instant::max)
+    }
+
+    pub fn is_full(&self, calls: u64) -> bool {
+        self.max_concurrent.is_some_and(|max| calls >= max)
+    }
+
+    pub fn reserve(&mut self, tokens: u64, now: Instant) {
+        if let Some((window, pace)) = &mut self.calls {
+            window.add(1, now);
+            pace.take(now);
+        }
+        self.tokens.iter_mut().for_each(|window| window.add(tokens, now));
+    }
+
+    /// Replaces a reservation by what was `used`, which is `None` if the call was never made.
+    pub fn settle(&mut self, reserved: u64, reserved_at: Instant, used: Option<u64>, now: Instant) {
+        if let (Some((window, pace)), None) = (&mut self.calls, used) {
+            window.refund(1, reserved_at);
+            pace.give_back();
+        }
+        match (&mut self.tokens, used.unwrap_or(0)) {
+            (Some(window), used) if used > reserved => window.add((used - reserved).min(window.limit), now),
+            (Some(window), used) => window.refund(reserved - used, reserved_at),
+            (None, _) => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::policy::{epoch, seeded};
+
+    fn limiter(rpm: Option<u64>, tpm: Option<u64>) -> Limiter {
+        Limiter::new(&Limits { rpm, tpm, max_concurrent: None })
+    }
+
+    #[test]
+    fn a_burst_is_one_seconds_worth_or_ten_and_the_rest_is_paced() {
+        for (rpm, burst) in [(5, 5), (600, 10), (6000, 100)] {
+            let (now, mut limiter) = (epoch(), limiter(Some(rpm), None));
+            for _ in 0..burst {
+                assert_eq!(limiter.start_at(Load::default(), 0, now), now);
+                limiter.reserve(0, now);
+            }
+            let next = if rpm < 10 { WINDOW } else { Duration::from_secs(60) / rpm as u32 };
+            assert_eq!(limiter.start_at(Load::default(), 0, now), now + next);
+        }
+    }
+
+    #[test]
+    fn a_reservation_above_the_limit_runs_alone() {
+        let (now, mut limiter) = (epoch(), limiter(None, Some(1000)));
+        assert_eq!(limiter.start_at(Load::default(), 5000, now), now);
+        limiter.reserve(1, now);
+        assert_eq!(limiter.start_at(Load::default(), 5000, now), now + WINDOW);
+        limiter.reserve(5000, now + WINDOW);
+        assert_eq!(limiter.start_at(Load::default(), 1, now + WINDOW), now + WINDOW * 2);
+    }
+
+    #[test]
+    fn an_overrun_is_charged() {
+        let (now, mut limiter) = (epoch(), limiter(None, Some(1000)));
+        limiter.reserve(100, now);
+        limiter.settle(100, now, Some(950), now);
+        assert_eq!([50, 51].map(|tokens| limiter.start_at(Load::default(), tokens, now)), [now, now + WINDOW]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn no_minute_holds_more_than_the_limit_and_nothing_reserved_is_lost(
+            rpm in 1..200u64,
+            tpm in 1000..50_000u64,
+            steps in prop::collection::vec((0..1500u64, 1..1000u64, 0..4u8, any::<prop::sample::Index>()), 0..300),
+        ) {
+            let (mut now, mut limiter) = (epoch(), limiter(Some(rpm), Some(tpm)));
+            let (mut running, mut made) = (Vec::new(), Vec::new());
+            for (pause, tokens, step, which) in steps {
+                now += Duration::from_millis(pause);
+                if step < 2 || running.is_empty() {
+                    // Half of the arrivals wait for the time that the limiter names, which must then hold.
+                    let start = limiter.start_at(Load::default(), tokens, now);
+                    if start == now || step == 0 {
+                        now = start;
+                        prop_assert_eq!(limiter.start_at(Load::default(), tokens, now), now);
+                        limiter.reserve(tokens, now);
+                        running.push((now, tokens));
+                    }
+                } else {
+                    let (at, reserved) = running.swap_remove(which.index(running.len()));
+                    let used = (step == 2).then_some(tokens.min(reserved));
+                    limiter.settle(reserved, at, used, now);
+                    made.extend(used.map(|used| (at, used)));
+                }
+            }
+            made.extend(running);
+            for (start, _) in &made {
+                let minute: Vec<_> = made.iter().filter(|(at, _)| (*start..=*start + Duration::from_secs(60)).contains(at)).collect();
+                prop_assert!(minute.len() as u64 <= rpm && minute.iter().map(|(_, tokens)| tokens).sum::<u64>() <= tpm);
+            }
+            let window = limiter.tokens.unwrap();
+            let remembered = made.iter().filter(|(at, _)| window.slots.front().is_some_and(|(oldest, _)| at >= oldest));
+            prop_assert_eq!(window.used, remembered.map(|(_, tokens)| tokens).sum::<u64>());
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! What a provider keeps for each of its models.
+
+use std::time::Instant;
+
+use super::{admission_control::AdmissionControl, hangs::HangDetector, limiter::Load, queue::Queue};
+use crate::{
+    policy::{AdmissionRequest, Refusal},
+    types::{Api, Health, Usage},
+};
+
+/// The assumed length of an answer in tokens, until the model has given some.
+pub(crate) const DEFAULT_OUTPUT_TOKENS: u64 = 500;
+
+#[derive(Debug)]
+pub(super) struct ModelState<W, R> {
+    pub control: AdmissionControl,
+    pub queue: Queue<W>,
+    pub hangs: HangDetector<R>,
+    /// The settings name it. Any other is only a name that a caller sent.
+    pub is_listed: bool,
+    pub last_requested: Option<Instant>,
+    /// When a request or a probe last succeeded.
+    pub last_success: Option<Instant>,
+    /// Requests in a row that it rejected and another provider accepted.
+    pub overruled: u32,
+    pub probes_in_flight: u32,
+    /// When to probe it, because a ping or an earlier probe failed.
+    pub probe_due_at: Option<Instant>,
+    /// The endpoints at which it has been requested, the next one to probe first.
+    apis: Vec<Api>,
+    /// Whether it gives embeddings and not answers, once a success has shown which.
+    embeds: Option<bool>,
+    usual_output: u64,
+}
+
+impl<W, R> ModelState<W, R> {
+    pub fn new(control: AdmissionControl, now: Instant) -> Self {
+        Self {
+            control,
+            queue: Queue::new(),
+            hangs: HangDetector::new(now),
+            is_listed: false,
+            last_requested: None,
+            last_success: None,
+            overruled: 0,
+            probes_in_flight: 0,
+            probe_due_at: None,
+            apis: Vec::new(),
+            embeds: None,
+            usual_output: DEFAULT_OUTPUT_TOKENS,
+        }
+    }
+
+    pub fn reservation(&self, request: &AdmissionRequest) -> Usage {
+        Usage::new(request.input_tokens, request.output_cap.unwrap_or(self.usual_output))
+    }
+
+    pub fn record_request(&mut self, request: &AdmissionRequest, now: Instant) {
+        self.last_requested = Some(now);
+        if !self.apis.contains(&request.api) {
+            self.apis.push(request.api);
+        }
+    }
+
+    pub fn record_success(&mut self, api: Api, now: Instant) {
+        self.last_success = Some(now);
+        self.overruled = 0;
+        self.embeds = Some(api == Api::Embeddings);
+    }
+
+    pub fn record_output(&mut self, tokens: u64) {
+        self.usual_output = (self.usual_output * 7 + tokens.min(1 << 20)).div_ceil(8);
+    }
+
+    /// Whether the model is meant for requests to `api`; `None` while that is unknown.
+    pub fn is_for(&self, api: Api) -> Option<bool> {
+        let is_presumed = api != Api::Embeddings && self.last_requested.is_some();
+        self.embeds.map(|embeds| embeds == (api == Api::Embeddings)).or(is_presumed.then_some(true))
+    }
+
+    /// Sends the next probe to this endpoint.
+    pub fn probe_first(&mut self, api: Api) {
+        self.apis.sort_by_key(|known| *known != api);
+    }
+
+    /// Endpoints take turns, so that one request to the wrong endpoint cannot keep a model out for good.
+    pub fn next_api_to_probe(&mut self) -> Api {
+        let api = self.apis.first().copied().unwrap_or_default();
+        self.apis.sort_by_key(|known| *known == api);
+        api
+    }
+
+    pub fn may_be_forgotten(&self) -> bool {
+        !self.is_listed && self.control.in_flight == 0 && self.queue.len() == 0
+    }
+
+    /// Why `request` cannot start now, if it cannot. Each control comes with the load that is queued ahead there.
+    pub fn refusal(
+        &self,
+        request: &AdmissionRequest,
+        controls: &[(&AdmissionControl, Load)],
+        now: Instant,
+    ) -> Option<Refusal> {
+        let unavailable = controls.iter().filter_map(|(control, _)| control.availability_refusal(request.terms.need));
+        if let Some(refusal) = unavailable.min_by_key(|refusal| *refusal == Refusal::OnTrial) {
+            return Some(refusal);
+        }
+        if request.terms.needs_success_after.is_some_and(|failed_at| self.last_success < Some(failed_at)) {
+            return Some(Refusal::NoSuccessYet);
+        }
+        let tokens = self.reservation(request).total_tokens();
+        let start = controls.iter().map(|(control, ahead)| control.start_at(*ahead, tokens, now)).max()?;
+        if controls.iter().any(|(control, _)| control.cooldown.until(now).is_some()) {
+            Some(Refusal::Cooldown(start))
+        } else if start > now {
+            Some(Refusal::RateLimited(start))
+        } else {
+            controls.iter().any(|(control, ahead)| control.is_full(*ahead)).then_some(Refusal::Busy)
+        }
+    }
+
+    /// Whether only the provider's own limits can be holding up this model's first waiter.
+    pub fn waits_on_provider(&self, now: Instant) -> bool {
+        self.queue.head().is_some_and(|head| self.refusal(head, &[(&self.control, Load::default())], now).is_none())
+    }
+
+    pub fn health(&self, now: Instant) -> Health {
+        self.control.health(now)
+    }
+
+    pub fn reason(&self, now: Instant) -> Option<String> {
+        self.control.reason(now)
+    }
+}

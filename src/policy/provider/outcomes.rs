@@ -1,0 +1,236 @@
+//! What an attempt's first content and its end do to the provider: above all, when a breaker opens.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    ProviderState,
+    admission_control::AdmissionControl,
+    breaker::{Generation, OutageCause},
+    hangs::ProbeResult,
+    model::ModelState,
+};
+use crate::{
+    config::Config,
+    policy::Grant,
+    types::{BreakerState, Delivery, ErrorClass, Failure, Scope, Usage, Verdict},
+};
+
+/// How a stream began.
+#[derive(Debug)]
+pub(crate) struct FirstContent {
+    pub at: Instant,
+    /// The cooldown that the response's rate-limit headers call for.
+    pub cooldown: Option<Duration>,
+}
+
+/// How an attempt ended.
+#[derive(Debug)]
+pub(crate) struct Report {
+    /// `None` for a success.
+    pub failure: Option<Failure>,
+    pub usage: Usage,
+    /// `None` if the attempt was never sent.
+    pub duration: Option<Duration>,
+    /// The time to a plain reply. A stream reports its [`FirstContent`] when that comes.
+    pub answered_after: Option<Duration>,
+    /// The cooldown that the response's rate-limit headers call for.
+    pub cooldown: Option<Duration>,
+    pub at: Instant,
+}
+
+impl Report {
+    /// For a grant that is returned unused.
+    pub fn unused(now: Instant) -> Self {
+        let failure = Some(Failure::new(Verdict::Abandoned, Delivery::Unsent, "it was never sent"));
+        Self { failure, usage: Usage::default(), duration: None, answered_after: None, cooldown: None, at: now }
+    }
+
+    /// The tokens that count toward `tpm`; `None` if the provider never got the request.
+    pub fn used_tokens(&self) -> Option<u64> {
+        let was_sent = self.failure.as_ref().is_none_or(|failure| failure.delivery != Delivery::Unsent);
+        was_sent.then(|| self.usage.total_tokens())
+    }
+}
+
+/// What one attempt tells one breaker.
+#[derive(Clone, Copy, PartialEq)]
+enum BreakerSignal {
+    Success,
+    /// It counts toward the failure threshold and the failure rate.
+    Failure,
+    /// The breaker opens at once.
+    Unusable,
+    Ignore,
+}
+
+/// The signals for the provider's breaker and for the model's.
+fn signals<W, R>(grant: &Grant, failure: Option<&Failure>, model: &ModelState<W, R>) -> [BreakerSignal; 2] {
+    use BreakerSignal::{Failure, Ignore, Success, Unusable};
+    let Some(failure) = failure else { return [Success, Success] };
+    // A probe that gets any HTTP status has shown that the provider is reachable.
+    let reached = if grant.is_probe() && failure.status.is_some() { Success } else { Ignore };
+    let is_right_kind = model.is_for(grant.api);
+    match (failure.verdict, failure.scope) {
+        _ if !grant.counts_for_breaker => [Ignore, Ignore],
+        (_, Scope::Ours) => [Ignore, Ignore],
+        (Verdict::Fault, Scope::Account) => [Failure, Failure],
+        (Verdict::Unusable, Scope::Account) => [Unusable, Ignore],
+        // Asking a chat model for embeddings, or the reverse, must not take it out for everybody else.
+        (Verdict::Fault, _) if is_right_kind == Some(false) => [reached, Ignore],
+        (Verdict::Unusable, _) if is_right_kind != Some(true) => [reached, reached],
+        (Verdict::Fault, _) => [reached, Failure],
+        (Verdict::Unusable, Scope::UnknownModel) if !model.is_listed => [reached, reached],
+        (Verdict::Unusable, _) => [reached, Unusable],
+        (Verdict::CallersFault | Verdict::CannotServe, _) => [reached, reached],
+        (Verdict::Success | Verdict::Throttled | Verdict::Abandoned, _) => [Ignore, Ignore],
+    }
+}
+
+impl AdmissionControl {
+    fn apply(&mut self, signal: BreakerSignal, generation: Generation, report: &Report, now: Instant) {
+        match signal {
+            BreakerSignal::Success => self.breaker.succeed(generation, now),
+            BreakerSignal::Failure => self.breaker.fail(generation, now),
+            BreakerSignal::Unusable => self.breaker.trip(generation, OutageCause::Unusable, now),
+            BreakerSignal::Ignore => drop(self.breaker.release(generation)),
+        }
+        // The reason for a stall or a bad key says more than that of the failures which follow it.
+        let has_better_reason = self.breaker.outage().is_some_and(|outage| outage.cause != OutageCause::Faults);
+        let is_new_reason =
+            signal == BreakerSignal::Unusable || (signal == BreakerSignal::Failure && !has_better_reason);
+        if let Some(failure) = report.failure.as_ref().filter(|_| is_new_reason) {
+            self.last_problem = failure.what.as_ref().into();
+        }
+    }
+}
+
+impl<W, R> ModelState<W, R> {
+    /// Holds back a signal that a probe should confirm first.
+    fn confirm(&mut self, signal: BreakerSignal, grant: &Grant, report: &Report, config: &Config) -> BreakerSignal {
+        let Some(failure) = &report.failure else { return signal };
+        // A bare 403 or 404 may be about this one request, so a model that has been answering is probed first.
+        let is_ambiguous = matches!(failure.class, Some(ErrorClass::NoAccess | ErrorClass::UnknownModel));
+        let can_ask_probe = !grant.is_probe() && self.last_success.is_some() && config.health.probe;
+        if signal == BreakerSignal::Unusable && is_ambiguous && can_ask_probe {
+            self.probe_due_at = Some(report.at);
+            return BreakerSignal::Ignore;
+        }
+        // A model that is out for rejecting everything has to answer a probe, and not merely reject that too.
+        if signal == BreakerSignal::Success && self.overruled >= config.breaker.failure_threshold {
+            return BreakerSignal::Ignore;
+        }
+        signal
+    }
+
+    fn update_cooldown(&mut self, report: &Report, config: &Config) {
+        let cooldown = &mut self.control.cooldown;
+        match &report.failure {
+            None => cooldown.on_success(),
+            Some(failure) if failure.verdict == Verdict::Throttled => {
+                cooldown.on_throttled(failure.retry_after, config.retry.max_delay, report.at);
+            }
+            Some(_) => {}
+        }
+        if let Some(length) = report.cooldown {
+            cooldown.extend_to(report.at + length);
+        }
+    }
+
+    fn on_request_ended(&mut self, grant: &Grant, report: &Report) {
+        if report.failure.is_some() {
+            self.probe_first(grant.api);
+        } else {
+            self.probe_due_at = None;
+            self.record_output(report.usage.output_tokens);
+        }
+        if let Some(latency) = report.answered_after {
+            self.hangs.on_first_content(grant.id, latency, report.at);
+        }
+        self.hangs.on_ended(grant.id, report.at);
+    }
+}
+
+impl<W, R> ProviderState<W, R> {
+    pub fn on_first_content(&mut self, grant: &Grant, first: &FirstContent, now: Instant) {
+        let Some(model) = self.models.get_mut(&grant.model) else { return };
+        let latency = first.at - grant.issued;
+        model.last_success = Some(now);
+        model.hangs.on_first_content(grant.id, latency, first.at);
+        let mut wake_at = model.hangs.wake_at();
+        if let Some(length) = first.cooldown {
+            model.control.cooldown.extend_to(first.at + length);
+            wake_at = Some(now);
+        }
+        for (control, generation) in
+            [(&mut self.control, grant.provider_generation), (&mut model.control, grant.model_generation)]
+        {
+            control.stats.record_first_token(latency);
+            if generation.is_trial {
+                control.breaker.succeed(generation, now);
+                wake_at = Some(now);
+            }
+        }
+        self.last_success = Some(now);
+        self.wake_by(wake_at);
+    }
+
+    /// Another provider has accepted a request that this model rejected.
+    pub fn on_overruled(&mut self, model: &str, now: Instant) {
+        let failure_threshold = self.config().breaker.failure_threshold;
+        let Some(model) = self.models.get_mut(model) else { return };
+        model.overruled = model.overruled.saturating_add(1);
+        if model.overruled >= failure_threshold {
+            model.control.trip(OutageCause::Unusable, "it refuses requests that other providers accept".into(), now);
+            self.wake_by(now);
+        }
+    }
+
+    /// Takes back a grant, with the report of its attempt.
+    pub fn on_attempt_ended(&mut self, grant: &Grant, report: &Report, now: Instant) {
+        let config = &self.settings.config;
+        self.control.release(grant, report, now);
+        let Some(model) = self.models.get_mut(&grant.model) else { return };
+        model.control.release(grant, report, now);
+        let were_closed = [&self.control, &model.control].iter().all(|one| one.breaker.state() == BreakerState::Closed);
+
+        let [for_provider, for_model] = signals(grant, report.failure.as_ref(), model);
+        let for_model = model.confirm(for_model, grant, report, config);
+        self.control.apply(for_provider, grant.provider_generation, report, now);
+        model.control.apply(for_model, grant.model_generation, report, now);
+        if matches!(for_provider, BreakerSignal::Failure | BreakerSignal::Unusable) {
+            self.probe_model = Some(grant.model.clone());
+        }
+
+        model.update_cooldown(report, config);
+        if report.failure.is_none() {
+            self.last_success = Some(now);
+            model.record_success(grant.api, now);
+        }
+        if grant.is_probe() {
+            let is_down = [&self.control, &model.control].iter().any(|control| control.breaker.outage().is_some());
+            let result = match for_model {
+                _ if report.failure.is_none() => ProbeResult::Answered,
+                BreakerSignal::Success => ProbeResult::Rejected,
+                _ if is_down => ProbeResult::FailedWhileDown,
+                _ => ProbeResult::Failed,
+            };
+            model.hangs.on_probe_ended(grant.id, result, report.at);
+            model.probes_in_flight = model.probes_in_flight.saturating_sub(1);
+            // Further probes decide whether this failure was chance or an outage.
+            let needs_another = for_model == BreakerSignal::Failure && !is_down;
+            model.probe_due_at = needs_another.then(|| now + config.breaker.open_for);
+        } else {
+            model.on_request_ended(grant, report);
+        }
+
+        // After an ordinary success nothing is due, which spares nearly every request a tick.
+        let is_plain_success = report.failure.is_none() && report.cooldown.is_none() && !grant.is_probe();
+        let is_routine = is_plain_success && were_closed && self.queued == 0;
+        let wake_at = if is_routine { model.hangs.wake_at() } else { Some(now) };
+        let is_unknown = report.failure.as_ref().is_some_and(|failure| failure.scope == Scope::UnknownModel);
+        if is_unknown && model.may_be_forgotten() {
+            self.models.remove(&grant.model);
+        }
+        self.wake_by(wake_at);
+    }
+}
