@@ -29,7 +29,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         axum::serve(listener, axum::Router::new().route("/ask", post(ask)).with_state(system.router())).into_future(),
     );
 
-    let (mut client, mut response) = (TcpStream::connect(address).await?, String::new());
+    let mut client = TcpStream::connect(address).await?;
+    let mut response = String::new();
     client.write_all(b"POST /ask HTTP/1.0\r\ncontent-length: 5\r\n\r\nHello").await?;
     client.read_to_string(&mut response).await?;
     println!("{response}");

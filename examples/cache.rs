@@ -9,7 +9,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let provider = FakeProvider::start("primary")?;
     let mut config = Config::new().provider(provider.config());
     let cache = config.cache.insert(Cache::default());
-    (cache.fresh_for, cache.stale_for) = (Duration::from_millis(300), Duration::from_secs(3600));
+    cache.fresh_for = Duration::from_millis(300);
+    cache.stale_for = Duration::from_secs(3600);
     let router = Understudy::start(config)?.router();
     let hello = || Complete::new("chat").user("Hello");
 

@@ -8,7 +8,9 @@ use understudy::{
 
 #[actix_rt::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (dear, cheap, folder) = (FakeProvider::start("dear")?, FakeProvider::start("cheap")?, tempfile::tempdir()?);
+    let dear = FakeProvider::start("dear")?;
+    let cheap = FakeProvider::start("cheap")?;
+    let folder = tempfile::tempdir()?;
     for fake in [&dear, &cheap] {
         fake.set(Behaviour::healthy().usage(1000, 500));
     }

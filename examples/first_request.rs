@@ -4,7 +4,8 @@ use understudy::{Complete, Config, ProviderConfig, Understudy, testing::FakeProv
 
 #[actix_rt::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (primary, backup) = (FakeProvider::start("primary")?, FakeProvider::start("backup")?);
+    let primary = FakeProvider::start("primary")?;
+    let backup = FakeProvider::start("backup")?;
     primary.crash();
 
     // For a real provider, give its URL and add `.api_key_env("ITS_KEY")`.

@@ -8,13 +8,15 @@ use understudy::{Complete, Config, Understudy, config::OnLimit, testing::FakePro
 #[actix_rt::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     for on_limit in [OnLimit::Spill, OnLimit::Wait] {
-        let (primary, backup) = (FakeProvider::start("primary")?, FakeProvider::start("backup")?);
+        let primary = FakeProvider::start("primary")?;
+        let backup = FakeProvider::start("backup")?;
         let limited = primary.config().with(|provider| (provider.rpm, provider.on_limit) = (Some(600), on_limit));
         let router = Understudy::start(Config::new().provider(limited).provider(backup.config()))?.router();
 
         let began = Instant::now();
         try_join_all((0..25).map(async |_| router.send(Complete::new("chat").user("Hello")).await?)).await?;
-        let (first, second) = (primary.requests().len(), backup.requests().len());
+        let first = primary.requests().len();
+        let second = backup.requests().len();
         println!("{on_limit:?}: {first} to the primary and {second} to the backup, in {:.1?}", began.elapsed());
     }
     Ok(())

@@ -9,7 +9,8 @@ use understudy::{
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (primary, backup) = (FakeProvider::start("primary")?, FakeProvider::start("backup")?);
+    let primary = FakeProvider::start("primary")?;
+    let backup = FakeProvider::start("backup")?;
     let router = Understudy::start(Config::new().provider(primary.config()).provider(backup.config()))?.router();
     let hello = || Complete::new("chat").user("Hello");
 

@@ -9,7 +9,8 @@ use understudy::{
 
 #[actix_rt::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (primary, backup) = (FakeProvider::start("primary")?, FakeProvider::start("backup")?);
+    let primary = FakeProvider::start("primary")?;
+    let backup = FakeProvider::start("backup")?;
     let answer = Behaviour::answer("The show must go on, whoever is on stage.").pace(Duration::from_millis(60));
     primary.set(answer.clone().cut_after(3));
     backup.set(answer);

@@ -32,7 +32,8 @@ impl io::Write for Log {
 #[actix_rt::test]
 async fn failovers_and_health_are_logged_without_secrets_and_a_panic_costs_one_request() {
     tracing_subscriber::fmt().with_env_filter("understudy=trace").with_ansi(false).with_writer(|| Log).init();
-    let (primary, backup) = (FakeProvider::start("primary").unwrap(), FakeProvider::start("backup").unwrap());
+    let primary = FakeProvider::start("primary").unwrap();
+    let backup = FakeProvider::start("backup").unwrap();
     primary.set(Behaviour::error(500, "sk-secret-key failed on: secret prompt"));
     let config = Config::new().provider(primary.config().api_key("sk-secret-key")).provider(backup.config());
     let router = Understudy::start(config).unwrap().router();

@@ -32,14 +32,14 @@ const MAX_BLOCKING_TIME: Duration = Duration::from_secs(3);
 /// The most jobs that are taken in one round trip.
 const MAX_TAKEN: usize = 64;
 
-struct Worker {
+struct JobWorker {
     shared: Arc<Shared>,
     router: Addr<Router>,
     running: RefCell<HashMap<String, AbortHandle>>,
 }
 
 pub(in crate::actors) async fn work(shared: Arc<Shared>, router: Addr<Router>) {
-    let worker = Rc::new(Worker { shared, router, running: RefCell::default() });
+    let worker = Rc::new(JobWorker { shared, router, running: RefCell::default() });
     let Some(jobs) = worker.shared.cluster.jobs().filter(|jobs| jobs.rules.concurrency > 0) else { return };
     let lease = jobs.rules.reclaim_after;
     let mut renewed_at = Instant::now();
@@ -68,7 +68,7 @@ pub(in crate::actors) async fn work(shared: Arc<Shared>, router: Addr<Router>) {
     }
 }
 
-impl Worker {
+impl JobWorker {
     fn room(&self, jobs: &JobQueue) -> usize {
         if self.shared.is_stopping() { 0 } else { jobs.rules.concurrency.saturating_sub(self.running.borrow().len()) }
     }

@@ -24,25 +24,29 @@ pub(in crate::actors) struct ProviderHandle {
     pub id: u64,
     pub connector: Arc<Connector>,
     address: Addr<Provider>,
-    load: Arc<Load>,
+    gauges: Arc<Gauges>,
 }
 
 /// What changes with every attempt, and so too often to be published by message.
 #[derive(Default)]
-struct Load {
+struct Gauges {
     in_flight: AtomicU64,
     latency_micros: AtomicU64,
 }
 
 impl ProviderHandle {
     pub(super) fn new(id: u64, connector: Connector, address: Addr<Provider>) -> Arc<Self> {
-        Arc::new(Self { id, connector: connector.into(), address, load: Arc::default() })
+        Arc::new(Self { id, connector: connector.into(), address, gauges: Arc::default() })
     }
 
     /// Gives the Provider new settings, and returns the handle that goes with them.
     pub fn reconfigure(&self, connector: Connector, settings: &Arc<Settings>) -> Arc<Self> {
-        let handle =
-            Self { id: self.id, connector: connector.into(), address: self.address.clone(), load: self.load.clone() };
+        let handle = Self {
+            id: self.id,
+            connector: connector.into(),
+            address: self.address.clone(),
+            gauges: self.gauges.clone(),
+        };
         let handle = Arc::new(handle);
         self.tell(Admin::Reconfigure(handle.clone(), settings.clone()));
         handle
@@ -50,7 +54,7 @@ impl ProviderHandle {
 
     /// Whether no other handle to the Provider is left.
     pub(super) fn is_last(self: &Arc<Self>) -> bool {
-        Arc::strong_count(self) == 1 && Arc::strong_count(&self.load) == 1
+        Arc::strong_count(self) == 1 && Arc::strong_count(&self.gauges) == 1
     }
 
     pub fn settings(&self) -> &Arc<ProviderSettings> {
@@ -71,20 +75,20 @@ impl ProviderHandle {
     }
 
     pub fn in_flight(&self) -> u64 {
-        self.load.in_flight.load(Relaxed)
+        self.gauges.in_flight.load(Relaxed)
     }
 
     pub(super) fn set_in_flight(&self, attempts: u64) {
-        self.load.in_flight.store(attempts, Relaxed);
+        self.gauges.in_flight.store(attempts, Relaxed);
     }
 
     /// A moving average of the time to first content. Zero until the first answer.
     pub fn latency(&self) -> Duration {
-        Duration::from_micros(self.load.latency_micros.load(Relaxed))
+        Duration::from_micros(self.gauges.latency_micros.load(Relaxed))
     }
 
     pub(super) fn record_latency(&self, sample: Duration) {
         let average = if self.latency().is_zero() { sample } else { (self.latency() * 7 + sample) / 8 };
-        self.load.latency_micros.store(average.as_micros() as u64, Relaxed);
+        self.gauges.latency_micros.store(average.as_micros() as u64, Relaxed);
     }
 }

@@ -48,7 +48,7 @@ pub(super) struct FailoverLoop {
 }
 
 /// Numbers are indexes in `admissions` and `in_flight`.
-enum Event {
+enum LoopEvent {
     Admission(usize, Admission),
     Attempt(usize, AttemptEvent),
     Timer,
@@ -65,7 +65,7 @@ impl FailoverLoop {
         self.carry_out(step)?;
         loop {
             let cause = match self.next_event(timer.as_mut()).await {
-                Event::Admission(index, admission) => {
+                LoopEvent::Admission(index, admission) => {
                     let pending = self.admissions.swap_remove(index);
                     match admission.ok_or_else(Error::internal)? {
                         Ok(permit) => {
@@ -75,14 +75,14 @@ impl FailoverLoop {
                         Err(refusal) => Cause::Refused(pending.candidate, refusal),
                     }
                 }
-                Event::Attempt(index, AttemptEvent::Answered(response)) => {
+                LoopEvent::Attempt(index, AttemptEvent::Answered(response)) => {
                     return Ok((self.on_success(index), response));
                 }
-                Event::Attempt(index, AttemptEvent::Failed(failure)) => self.on_failure(index, failure),
-                Event::Attempt(index, AttemptEvent::Overdue(reason)) => {
+                LoopEvent::Attempt(index, AttemptEvent::Failed(failure)) => self.on_failure(index, failure),
+                LoopEvent::Attempt(index, AttemptEvent::Overdue(reason)) => {
                     Cause::Overdue(self.in_flight[index].id, reason)
                 }
-                Event::Timer => Cause::Timer,
+                LoopEvent::Timer => Cause::Timer,
             };
             let step = Box::pin(self.report(cause, cache)).await?;
             self.carry_out(step)?;
@@ -122,26 +122,26 @@ impl FailoverLoop {
         Ok(())
     }
 
-    async fn next_event(&mut self, mut timer: Pin<&mut Sleep>) -> Event {
+    async fn next_event(&mut self, mut timer: Pin<&mut Sleep>) -> LoopEvent {
         poll_fn(|cx| {
             loop {
                 let now = now();
                 for (index, attempt) in self.in_flight.iter_mut().enumerate() {
                     if let Poll::Ready(event) = attempt.poll(cx, now) {
-                        return Poll::Ready(Event::Attempt(index, event));
+                        return Poll::Ready(LoopEvent::Attempt(index, event));
                     }
                 }
                 if now >= self.plan.deadline() {
-                    return Poll::Ready(Event::Timer);
+                    return Poll::Ready(LoopEvent::Timer);
                 }
                 for (index, pending) in self.admissions.iter_mut().enumerate() {
                     if let Poll::Ready(admission) = pending.poll(cx) {
-                        return Poll::Ready(Event::Admission(index, admission));
+                        return Poll::Ready(LoopEvent::Admission(index, admission));
                     }
                 }
                 let Some(plan_wakes_at) = self.plan.wake_at() else { return Poll::Pending };
                 if plan_wakes_at <= now {
-                    return Poll::Ready(Event::Timer);
+                    return Poll::Ready(LoopEvent::Timer);
                 }
                 let wake_at = self.in_flight.iter().map(InFlight::wake_at).fold(plan_wakes_at, Instant::min).into();
                 if timer.deadline() != wake_at {

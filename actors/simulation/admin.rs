@@ -109,7 +109,8 @@ fn a_slow_subscriber_is_told_what_it_missed_and_an_actor_can_subscribe() {
         }
     }
     World::run(&[""], "", async |world, _| {
-        let (mut slow, count) = (world.router.send(Subscribe).await.unwrap(), Rc::new(Cell::new(0)));
+        let mut slow = world.router.send(Subscribe).await.unwrap();
+        let count = Rc::new(Cell::new(0));
         world.router.send(Subscribe::recipient(Counter(count.clone()).start().recipient())).await.unwrap();
         world.traffic(4100, 0.001, |_| Complete::new("unknown")).await;
         sleep(secs(1.0)).await;

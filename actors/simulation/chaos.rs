@@ -15,12 +15,12 @@ const SEEDS: u64 = 2000;
 const REQUESTS: usize = 12;
 const MAX_ATTEMPTS: usize = 6;
 
-struct Errand {
+struct PlannedRequest {
     mark: String,
     after: Duration,
     patience: Duration,
     is_stream: bool,
-    can_act: bool,
+    has_side_effects: bool,
 }
 
 /// How often each request may have been run, by its mark.
@@ -28,7 +28,8 @@ type Runs = Arc<Mutex<BTreeMap<String, usize>>>;
 
 /// Answers with the request's mark, except for a share of calls. From the call `dies_at` on, it has one fault for good.
 fn misbehave(fake: &Fake, flakiness: f64, dies_at: usize, mut rng: SmallRng, runs: Runs) {
-    let (mut calls, fatal) = (0, rng.random_range(0..8));
+    let mut calls = 0;
+    let fatal = rng.random_range(0..8);
     let disconnects = fake.disconnects.clone();
     fake.script.respond_with(move |received| {
         calls += 1;
@@ -53,17 +54,17 @@ fn misbehave(fake: &Fake, flakiness: f64, dies_at: usize, mut rng: SmallRng, run
     });
 }
 
-async fn run_errand(world: &World, errand: &Errand) -> Option<Result<Reply, Error>> {
-    sleep(errand.after).await;
-    let request = Complete::new("chat").user(&errand.mark).field("background", errand.can_act);
+async fn send_planned(world: &World, planned: &PlannedRequest) -> Option<Result<Reply, Error>> {
+    sleep(planned.after).await;
+    let request = Complete::new("chat").user(&planned.mark).field("background", planned.has_side_effects);
     let asking = async {
-        if errand.is_stream {
+        if planned.is_stream {
             world.stream(request.stream().restart_on_cut()).await.1
         } else {
             world.send(request).await.0
         }
     };
-    timeout(errand.patience, asking).await.ok()
+    timeout(planned.patience, asking).await.ok()
 }
 
 fn one_world(seed: u64) {
@@ -75,14 +76,15 @@ fn one_world(seed: u64) {
     let providers: Vec<&str> =
         (0..count).map(|index| if sound == Some(index) { "" } else { lines.choose(&mut rng).unwrap() }).collect();
     let rest = *["", "[hedge]\nafter = '300ms'\nbudget = 0.5", "[health]\nprobe = false"].choose(&mut rng).unwrap();
-    let errand = |n: usize| Errand {
+    let planned = |n: usize| PlannedRequest {
         mark: format!("mark-{n}"),
         after: secs(rng.random_range(0.0..8.0)),
         patience: secs(if rng.random_bool(0.2) { rng.random_range(0.0..4.0) } else { 1e5 }),
         is_stream: rng.random_bool(0.4),
-        can_act: rng.random_bool(0.15),
+        has_side_effects: rng.random_bool(0.15),
     };
-    let (errands, runs): (Vec<_>, _) = ((0..REQUESTS).map(errand).collect(), Runs::default());
+    let requests: Vec<_> = (0..REQUESTS).map(planned).collect();
+    let runs = Runs::default();
 
     World::run_seeded(
         seed,
@@ -99,20 +101,20 @@ fn one_world(seed: u64) {
                 fake.refuses.set(sound != Some(index) && rng.random_bool(0.1));
             }
             let mut events = world.router.send(Subscribe).await.unwrap();
-            let ends = join_all(errands.iter().map(|errand| run_errand(world, errand))).await;
+            let ends = join_all(requests.iter().map(|planned| send_planned(world, planned))).await;
             let mut told = Some(Usd::ZERO);
-            for (errand, end) in errands.iter().zip(&ends) {
-                let context = format!("seed {seed}, {}: {end:?}", errand.mark);
-                let run = lock(&runs).get(&errand.mark).copied().unwrap_or(0);
-                assert!(!errand.can_act || run <= 1, "{context}");
+            for (planned, end) in requests.iter().zip(&ends) {
+                let context = format!("seed {seed}, {}: {end:?}", planned.mark);
+                let run = lock(&runs).get(&planned.mark).copied().unwrap_or(0);
+                assert!(!planned.has_side_effects || run <= 1, "{context}");
                 let attempts = match end {
                     Some(Ok(reply)) => {
-                        assert_eq!(reply.text(), format!("for {}", errand.mark), "{context}");
+                        assert_eq!(reply.text(), format!("for {}", planned.mark), "{context}");
                         reply.attempts()
                     }
                     Some(Err(error)) => {
-                        let may_have_acted =
-                            errand.can_act && matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Cut);
+                        let may_have_acted = planned.has_side_effects
+                            && matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Cut);
                         let asked_all = NAMES[..count].iter().all(|name| {
                             [" (m)", " has", " is", " asked"]
                                 .iter()
@@ -122,7 +124,7 @@ fn one_world(seed: u64) {
                         error.attempts()
                     }
                     None => {
-                        assert!(errand.patience < secs(5.0), "{context}");
+                        assert!(planned.patience < secs(5.0), "{context}");
                         told = None;
                         continue;
                     }
@@ -146,7 +148,8 @@ fn one_world(seed: u64) {
 
 /// Events, status and metrics tell the same story as the callers and the fakes.
 async fn assert_counts_agree(world: &World, ends: &[Option<Result<Reply, Error>>], events: &[Event], seed: u64) {
-    let (status, metrics) = (world.router.send(GetStatus).await.unwrap(), world.router.send(GetMetrics).await.unwrap());
+    let status = world.router.send(GetStatus).await.unwrap();
+    let metrics = world.router.send(GetMetrics).await.unwrap();
     let metric = |start: &str| {
         let lines = metrics.lines().filter(|line| line.starts_with(&format!("understudy_{start}")));
         lines.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum::<usize>()
@@ -176,7 +179,8 @@ async fn assert_counts_agree(world: &World, ends: &[Option<Result<Reply, Error>>
     assert_eq!(count(|event| matches!(event, Event::Failover { .. })), metric("failovers_total"), "seed {seed}");
     assert_eq!(count(|event| matches!(event, Event::Throttled { .. })), metric("throttles_total"), "seed {seed}");
     for (provider, fake) in status.providers.iter().zip(world.fakes.iter()).filter(|(_, fake)| !fake.refuses.get()) {
-        let (calls, name) = (provider.vitals.attempts.values().sum::<u64>() as usize, &provider.name);
+        let calls = provider.vitals.attempts.values().sum::<u64>() as usize;
+        let name = &provider.name;
         assert_eq!(calls, metric(&format!("attempts_total{{provider=\"{name}\"")), "seed {seed}");
         // A call on a connection that has just been closed is sent again within its attempt.
         let resent = fake.requests() - calls;

@@ -32,13 +32,13 @@ fn tries_asks_the_same_provider_again_before_going_on() {
     World::run(&["tries = 3", ""], "", async |world, [a, ..]| {
         a.script.queue([down(), Behaviour::throttle(secs(2.0))]);
         let (reply, took) = world.send(hello()).await;
-        assert_eq!(story(reply.unwrap().attempts()), "a:fault a:throttled a:success");
+        assert_eq!(verdicts(reply.unwrap().attempts()), "a:fault a:throttled a:success");
         assert!((2.1..2.7).contains(&took), "{took}");
         a.script.queue([down(), down(), down()]);
-        assert_eq!(story(world.reply().await.attempts()), "a:fault a:fault a:fault b:success");
+        assert_eq!(verdicts(world.reply().await.attempts()), "a:fault a:fault a:fault b:success");
         assert_eq!(world.status(0).await.consecutive_failures, 1);
         a.script.queue([Behaviour::throttle(secs(61.0))]);
-        assert_eq!(story(world.reply().await.attempts()), "a:throttled b:success");
+        assert_eq!(verdicts(world.reply().await.attempts()), "a:throttled b:success");
     });
 }
 
@@ -51,7 +51,7 @@ fn repeats_stop_at_max_attempts_but_every_provider_gets_a_first_try() {
             async |world, fakes| {
                 fakes.iter().for_each(|fake| fake.set(down()));
                 let (error, _) = world.error(hello()).await;
-                assert_eq!((error.kind(), story(error.attempts())), (ErrorKind::Unavailable, expected.into()));
+                assert_eq!((error.kind(), verdicts(error.attempts())), (ErrorKind::Unavailable, expected.into()));
                 let told = "no provider of `chat` could answer\n  1. a (m) failed after 0 ms: HTTP 503: down\n";
                 assert!(
                     error.to_string().starts_with(told) && error.to_string().ends_with("Try again in 1.0 s."),
@@ -138,14 +138,14 @@ fn some_things_are_never_repeated() {
         ]);
         b.script.queue([too_long(), down(), well(), well(), down()]);
         let (error, _) = world.error(hello()).await;
-        assert_eq!((error.http_status(), story(error.attempts())), (400, "a:cannot_serve b:cannot_serve".into()));
-        assert_eq!(story(world.reply().await.attempts()), "a:fault b:fault b:success");
+        assert_eq!((error.http_status(), verdicts(error.attempts())), (400, "a:cannot_serve b:cannot_serve".into()));
+        assert_eq!(verdicts(world.reply().await.attempts()), "a:fault b:fault b:success");
 
         let acting = || hello().field("tools", json!([{"type": "mcp"}]));
         let (error, _) = world.error(acting()).await;
-        assert_eq!((error.kind(), story(error.attempts())), (ErrorKind::OutcomeUnknown, "a:fault".into()));
-        assert_eq!(story(world.send(acting()).await.0.unwrap().attempts()), "a:throttled b:success");
-        assert_eq!(story(world.reply().await.attempts()), "a:fault b:fault b:success");
+        assert_eq!((error.kind(), verdicts(error.attempts())), (ErrorKind::OutcomeUnknown, "a:fault".into()));
+        assert_eq!(verdicts(world.send(acting()).await.0.unwrap().attempts()), "a:throttled b:success");
+        assert_eq!(verdicts(world.reply().await.attempts()), "a:fault b:fault b:success");
     });
 }
 
@@ -178,7 +178,7 @@ fn a_deadline_ends_the_request_and_blames_nobody() {
     World::run(&[""], "", async |world, [a, ..]| {
         a.set_for_requests(Behaviour::hang());
         let (error, took) = world.error(hello().deadline(secs(2.0))).await;
-        assert_eq!((error.http_status(), story(error.attempts()), took), (504, "a:abandoned".into(), 2.0));
+        assert_eq!((error.http_status(), verdicts(error.attempts()), took), (504, "a:abandoned".into(), 2.0));
         assert_eq!(world.status(0).await.health, Health::Healthy);
     });
 }
@@ -212,7 +212,10 @@ fn without_probes_real_requests_are_the_trials() {
 fn degraded_equals_are_avoided_until_that_lapses_and_a_request_may_choose() {
     World::run(&["priority = 1", "priority = 1", "priority = 2"], "", async |world, [a, ..]| {
         a.script.queue([down()]);
-        assert_eq!(story(world.send(hello().providers(["a", "C"])).await.0.unwrap().attempts()), "a:fault c:success");
+        assert_eq!(
+            verdicts(world.send(hello().providers(["a", "C"])).await.0.unwrap().attempts()),
+            "a:fault c:success"
+        );
         assert_eq!(sources(&world.traffic(20, 1.0, |_| hello()).await), "b".repeat(20));
         sleep(secs(45.0)).await;
         assert!(sources(&world.traffic(20, 0.0, |_| hello()).await).contains('a'));

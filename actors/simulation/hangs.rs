@@ -38,7 +38,8 @@ fn keep_alives_hold_no_stream_open_for_ever() {
             a.set_for_requests(
                 Behaviour::events([vec![first], vec![": waiting\n\n".into(); 999]].concat()).pace(secs(2.0)),
             );
-            let (began, (text, end)) = (Instant::now(), world.stream(hello().stream()).await);
+            let began = Instant::now();
+            let (text, end) = world.stream(hello().stream()).await;
             assert_eq!((&*text, end.is_ok(), began.elapsed().as_secs()), ("Hi", finish == "stop", seconds));
         });
     }
@@ -71,7 +72,7 @@ fn a_flowing_stream_is_a_sign_of_life() {
         a.set(Behaviour::hang());
         a.script.queue([Behaviour::answer("word ".repeat(100)).pace(secs(0.3)), well().delay(secs(25.0))]);
         let (_, reply) = tokio::join!(world.stream(hello().stream()), async { world.reply().await });
-        assert_eq!((story(reply.attempts()), a.seen(Received::is_probe).len()), ("a:success".into(), 0));
+        assert_eq!((verdicts(reply.attempts()), a.seen(Received::is_probe).len()), ("a:success".into(), 0));
     });
 }
 
@@ -133,7 +134,7 @@ fn detection_can_be_turned_off() {
         world.warm_up().await;
         a.set(well().delay(secs(50.0)));
         assert_eq!(
-            (story(world.reply().await.attempts()), world.status(0).await.health),
+            (verdicts(world.reply().await.attempts()), world.status(0).await.health),
             ("a:success".into(), Health::Healthy)
         );
     });
@@ -162,7 +163,7 @@ fn a_cut_text_is_continued_as_one_stream() {
         assert_eq!(text, "The quick brown <continued by b>fox jumps <continued by c>over the dog.");
         let reply = reply.unwrap();
         assert_eq!(
-            (story(reply.attempts()), reply.usage().output_tokens),
+            (verdicts(reply.attempts()), reply.usage().output_tokens),
             ("a:fault b:fault c:success".into(), 4 + 5 + 3)
         );
         let sent = c.seen(Received::is_request)[0].json();
@@ -235,6 +236,6 @@ fn a_stalled_stream_that_resumes_first_carries_on_unbroken() {
         )
         .pace(secs(0.5))]);
         let (text, reply) = world.stream(hello().stream()).await;
-        assert_eq!((&*text, story(reply.unwrap().attempts())), ("one two", "b:abandoned a:success".into()));
+        assert_eq!((&*text, verdicts(reply.unwrap().attempts())), ("one two", "b:abandoned a:success".into()));
     });
 }

@@ -178,6 +178,6 @@ fn slowest(answers: &[Timed]) -> f64 {
 }
 
 /// Attempts in short, such as `a:fault b:success`.
-fn story(attempts: &[crate::Attempt]) -> String {
+fn verdicts(attempts: &[crate::Attempt]) -> String {
     attempts.iter().map(|attempt| format!("{}:{}", attempt.provider, attempt.verdict)).collect::<Vec<_>>().join(" ")
 }

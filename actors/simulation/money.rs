@@ -36,7 +36,8 @@ fn cost_is_exact_estimated_or_unpriced_but_never_silently_free() {
 
 #[test]
 fn concurrent_calls_keep_to_a_budget_that_a_restart_does_not_reset() {
-    let (folder, (behaviour, request)) = (tempfile::tempdir().unwrap(), priced());
+    let folder = tempfile::tempdir().unwrap();
+    let (behaviour, request) = priced();
     for expected in ["a".repeat(10) + "bbbbb!!!!!", "!".repeat(20)] {
         World::run(
             &["daily_budget_usd = 0.06", ""],
@@ -55,7 +56,8 @@ fn concurrent_calls_keep_to_a_budget_that_a_restart_does_not_reset() {
 
 #[test]
 fn a_requests_budget_covers_its_races() {
-    let (folder, (_, request)) = (tempfile::tempdir().unwrap(), priced());
+    let folder = tempfile::tempdir().unwrap();
+    let (_, request) = priced();
     World::run(
         &["", ""],
         &with_ledger(&folder, "per_request_usd = 0.01\n[hedge]\nafter = '1s'"),

@@ -58,7 +58,7 @@ fn turning_probes_off_declares_no_stall() {
             world.reload(settings(&["", ""], "[health]\nprobe = false")).await;
         };
         let ((reply, _), ()) = tokio::join!(world.send(hello()), reload);
-        assert_eq!(story(reply.unwrap().attempts()), "a:success");
+        assert_eq!(verdicts(reply.unwrap().attempts()), "a:success");
         assert_eq!(world.status(0).await.health, Health::Healthy);
     });
 }

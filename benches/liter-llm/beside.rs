@@ -89,8 +89,8 @@ async fn main() {
         let load = if kilobytes > 1000 { (1, 20) } else { (32, if kilobytes > 1 || is_stream { 20 } else { 200 }) };
         let mut rounds = Vec::new();
         for _ in 0..ROUNDS {
-            let (theirs, ours) =
-                (cpu_each(this_process(), load, &theirs).await, cpu_each(this_process(), load, &ours).await);
+            let theirs = cpu_each(this_process(), load, &theirs).await;
+            let ours = cpu_each(this_process(), load, &ours).await;
             rounds.push([theirs, ours, ours / theirs]);
         }
         let [theirs, ours, ratio] = [0, 1, 2].map(|column| median(rounds.iter().map(|round| round[column])));

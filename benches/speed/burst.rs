@@ -30,7 +30,9 @@ pub async fn queue_cost() {
         let fake = FakeProvider::start("fake").unwrap();
         let system =
             Understudy::start(Config::new().provider(fake.config().with(|p| p.max_concurrent = Some(16)))).unwrap();
-        let (router, before, (round, waiting)) = (system.router(), cpu_time(std::process::id()), waiting);
+        let router = system.router();
+        let before = cpu_time(std::process::id());
+        let (round, waiting) = waiting;
         let replies: FuturesUnordered<_> = (0..waiting).map(|_| router.send(request())).collect();
         assert!(replies.all(async |reply| reply.unwrap().is_ok()).await);
         // The first round only warms up.
@@ -56,8 +58,11 @@ pub async fn against_a_quota() {
 }
 
 async fn burst(rpm: u64, tpm: u64) -> String {
-    let (fake, refusals) = (FakeProvider::start("fake").unwrap(), Arc::new(AtomicUsize::new(0)));
-    let (counted, mut minute, most) = (refusals.clone(), VecDeque::<Instant>::new(), rpm.min(tpm / TOKENS_EACH));
+    let fake = FakeProvider::start("fake").unwrap();
+    let refusals = Arc::new(AtomicUsize::new(0));
+    let counted = refusals.clone();
+    let mut minute = VecDeque::<Instant>::new();
+    let most = rpm.min(tpm / TOKENS_EACH);
     fake.respond_with(move |received| {
         while minute.pop_front_if(|at| received.at - *at >= Duration::from_secs(60)).is_some() {}
         if minute.len() as u64 >= most {
@@ -68,9 +73,12 @@ async fn burst(rpm: u64, tpm: u64) -> String {
         Behaviour::healthy().usage(20, 100).delay(Duration::from_millis(100))
     });
     let limited = fake.config().with(|provider| (provider.rpm, provider.tpm) = (Some(rpm), Some(tpm)));
-    let (router, began) = (Understudy::start(Config::new().provider(limited)).unwrap().router(), Instant::now());
+    let router = Understudy::start(Config::new().provider(limited)).unwrap().router();
+    let began = Instant::now();
     let mut replies: FuturesUnordered<_> = (0..10_000).map(|_| router.send(request())).collect();
-    let (mut answered, mut refused, mut late) = (0, 0, 0);
+    let mut answered = 0;
+    let mut refused = 0;
+    let mut late = 0;
     while let Some(reply) = replies.next().await {
         match reply.unwrap() {
             Ok(_) => answered += 1,
@@ -81,6 +89,7 @@ async fn burst(rpm: u64, tpm: u64) -> String {
         }
     }
     let in_first_minute = fake.requests().iter().filter(|call| call.at < began + Duration::from_secs(60)).count();
-    let (used, refusals) = (100.0 * in_first_minute as f64 / most as f64, refusals.load(SeqCst));
+    let used = 100.0 * in_first_minute as f64 / most as f64;
+    let refusals = refusals.load(SeqCst);
     format!("| {rpm} | {tpm} | {answered} | {refused} | {late} | {refusals} | {used:.1}% |")
 }

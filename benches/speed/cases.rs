@@ -69,7 +69,9 @@ fn message_events() -> String {
 
 impl Case {
     fn new(name: &'static str, bytes: usize) -> Self {
-        let (request, reply, weight) = (conversation(bytes), completion(80), 1 + bytes / (20 * KB));
+        let request = conversation(bytes);
+        let reply = completion(80);
+        let weight = 1 + bytes / (20 * KB);
         Self { name, path: "/chat/completions", request, reply, settings: "", setup: Setup::Plain, weight }
     }
 
@@ -89,7 +91,8 @@ impl Case {
 }
 
 pub fn all() -> Vec<Case> {
-    let (anthropic, cached) = ("protocol = 'anthropic'", "[cache]\nfresh_for = '1h'");
+    let anthropic = "protocol = 'anthropic'";
+    let cached = "[cache]\nfresh_for = '1h'";
     let metered = "rpm = 100000000\ntpm = 100000000000\nmax_concurrent = 1000\ndaily_budget_usd = 1e6\n[prices.m]\ninput = 2\noutput = 8";
     let short_turns = json!(vec![json!({"role": "user", "content": "And what then?"}); 2400]);
     let image = json!({"type": "image_url", "image_url": {"url": format!("data:image/png;base64,{}", "iVBORw0K".repeat(MB / 4))}});

@@ -17,7 +17,8 @@ use crate::{
 
 fn run(folder: &Path, arguments: &[&str]) -> Duration {
     let _ = fs::remove_file(folder.join("out"));
-    let (began, output) = (Instant::now(), understudy(folder, arguments).output().unwrap());
+    let began = Instant::now();
+    let output = understudy(folder, arguments).output().unwrap();
     assert!(output.status.success(), "{output:?}");
     began.elapsed()
 }
@@ -38,7 +39,8 @@ pub async fn times() {
     let folder = folder.path();
     println!("| What | Milliseconds |\n|---|---|");
     row("`serve`, to its first answer", 15, async || {
-        let (began, gateway) = (Instant::now(), Served::start(folder));
+        let began = Instant::now();
+        let gateway = Served::start(folder);
         bare(format!("http://{}/v1/chat/completions", gateway.1), conversation(0).to_string().into())().await;
         began.elapsed()
     })

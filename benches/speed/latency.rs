@@ -26,11 +26,13 @@ async fn one_second(call: impl AsyncFn()) -> Vec<f64> {
 }
 
 pub async fn added() {
-    let (fake, body) = (FakeProvider::start("fake").unwrap(), Bytes::from(conversation(1 << 10).to_string()));
+    let fake = FakeProvider::start("fake").unwrap();
+    let body = Bytes::from(conversation(1 << 10).to_string());
     fake.set(completion(80));
-    let (settings, folder) = (provider(&fake, ""), folder_with(&provider(&fake, "")));
-    let (system, gateway) =
-        (Understudy::start(Config::from_toml(&settings).unwrap()).unwrap(), Served::start(folder.path()));
+    let settings = provider(&fake, "");
+    let folder = folder_with(&provider(&fake, ""));
+    let system = Understudy::start(Config::from_toml(&settings).unwrap()).unwrap();
+    let gateway = Served::start(folder.path());
     let direct = bare(fake.url() + "/chat/completions", body.clone());
     let through_gateway = bare(format!("http://{}/v1/chat/completions", gateway.1), body.clone());
     let through_messages =

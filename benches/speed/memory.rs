@@ -26,7 +26,8 @@ async fn open(gateway: &Served, count: usize, bytes: usize) -> Vec<TcpStream> {
         body.to_string().len()
     );
     let one = async |_| {
-        let (mut socket, mut seen) = (TcpStream::connect(gateway.1).await.unwrap(), Vec::new());
+        let mut socket = TcpStream::connect(gateway.1).await.unwrap();
+        let mut seen = Vec::new();
         socket.write_all(request.as_bytes()).await.unwrap();
         while !String::from_utf8_lossy(&seen).contains("Hello") {
             assert!(socket.read_buf(&mut seen).await.unwrap() > 0);
@@ -45,7 +46,8 @@ pub async fn of_open_streams() {
     println!("| Open streams | Request (KB) | Resident (MB) | For each stream (KB) |\n|---|---|---|---|");
     for (count, kilobytes) in [(9000, 1), (3000, 100), (500, 2000)] {
         let (gateway, _fake) = start(Behaviour::healthy().hang_after(1));
-        let (idle, _streams) = (gateway.kilobytes("VmRSS"), open(&gateway, count, kilobytes << 10).await);
+        let idle = gateway.kilobytes("VmRSS");
+        let _streams = open(&gateway, count, kilobytes << 10).await;
         let resident = gateway.kilobytes("VmRSS");
         println!("| {count} | {kilobytes} | {} | {} |", resident >> 10, (resident - idle) / count);
     }

@@ -52,10 +52,12 @@ fn many(fake: &FakeProvider, count: usize) -> String {
 
 pub async fn of_requests(word: &str) {
     let tls_thread = tokio::runtime::Builder::new_multi_thread().thread_name("fake-tls").enable_all().build().unwrap();
-    let (redis, certificate) = (Redis::start("--appendonly no").await, tempfile::NamedTempFile::new().unwrap());
+    let redis = Redis::start("--appendonly no").await;
+    let certificate = tempfile::NamedTempFile::new().unwrap();
     println!("| Case | Request | Bare awc | Messages | Ratio | Gateway |\n|---|---|---|---|---|---|");
     for case in cases::all().iter().filter(|case| case.name.contains(word)) {
-        let (fake, first) = (FakeProvider::start("fake").unwrap(), FakeProvider::start("first").unwrap());
+        let fake = FakeProvider::start("fake").unwrap();
+        let first = FakeProvider::start("first").unwrap();
         fake.set(case.reply.clone());
         let table = provider(&fake, case.settings);
         let tables = match case.setup {
@@ -81,15 +83,20 @@ pub async fn of_requests(word: &str) {
 }
 
 async fn measure(case: &Case, fake: &FakeProvider, settings: &str) {
-    let (folders, body) = ([folder_with(settings), folder_with(settings)], case.body());
+    let folders = [folder_with(settings), folder_with(settings)];
+    let body = case.body();
     let system = Understudy::start(Config::from_file(folders[0].path().join("understudy.toml")).unwrap()).unwrap();
-    let (mut routers, turn, worker) = (vec![system.router()], Cell::new(0), Arbiter::new());
+    let mut routers = vec![system.router()];
+    let turn = Cell::new(0);
+    let worker = Arbiter::new();
     if case.setup == Setup::TwoWorkers {
-        let ((sender, router), system) = (oneshot::channel(), system.clone());
+        let (sender, router) = oneshot::channel();
+        let system = system.clone();
         worker.spawn_fn(move || drop(sender.send(system.worker_router())));
         routers.push(router.await.unwrap());
     }
-    let (gateway, is_stream) = (Served::start(folders[1].path()), case.request["stream"] == true);
+    let gateway = Served::start(folders[1].path());
+    let is_stream = case.request["stream"] == true;
     let through_messages = async || {
         send(&routers[turn.replace(turn.get() + 1) % routers.len()], case, body.clone(), is_stream).await;
     };
@@ -114,10 +121,12 @@ pub async fn of_watching() {
     println!("| Providers | `GetStatus` | `GetMetrics` | `/status` | `/metrics` |\n|---|---|---|---|---|");
     for count in [2, 50, 500] {
         let fake = FakeProvider::start("fake").unwrap();
-        let (settings, load) = (many(&fake, count), (1, 10_000 / count));
-        let (system, folder) =
-            (Understudy::start(Config::from_toml(&settings).unwrap()).unwrap(), folder_with(&settings));
-        let (router, gateway) = (system.router(), Served::start(folder.path()));
+        let settings = many(&fake, count);
+        let load = (1, 10_000 / count);
+        let system = Understudy::start(Config::from_toml(&settings).unwrap()).unwrap();
+        let folder = folder_with(&settings);
+        let router = system.router();
+        let gateway = Served::start(folder.path());
         let status = async || assert_eq!(router.send(GetStatus).await.unwrap().providers.len(), count);
         status().await;
         let mut costs = vec![

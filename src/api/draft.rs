@@ -62,7 +62,8 @@ impl Draft {
     }
 
     pub fn added_to(mut self, api: Api, base: Bytes, form: ReplyForm) -> Result<Bytes, Error> {
-        let (turns, tools) = (std::mem::take(self.turns()).end(), self.tools.end());
+        let turns = std::mem::take(self.turns()).end();
+        let tools = self.tools.end();
         if let Some(mistake) = self.mistake {
             return Err(Error::invalid(mistake));
         }

@@ -153,12 +153,14 @@ impl ReplyStream {
         match item {
             StreamItem::Events(run) => {
                 self.decoder.decode_run(&run, &mut self.decoded).err()?;
-                (self.items.0, self.decoded) = (None, VecDeque::new());
+                self.items.0 = None;
+                self.decoded = VecDeque::new();
                 Some(Err(Error::new(ErrorKind::Cut, "the stream held an unreadable event")))
             }
             StreamItem::Continued(provider) => Some(Ok(StreamEvent::Continued { provider })),
             StreamItem::Restart(provider) => {
-                (self.decoder, self.answer) = (Decoder::new(self.api), Answer::default());
+                self.decoder = Decoder::new(self.api);
+                self.answer = Answer::default();
                 Some(Ok(StreamEvent::Restart { provider }))
             }
             StreamItem::End(end) => {

@@ -2,12 +2,13 @@
 
 use std::io::{self, Write};
 
-use super::{Failure, SettingsFile};
+use super::{CommandError, SettingsFile};
 use crate::{Complete, Error, GetStatus, StreamEvent, Understudy, types::steers};
 
-pub(super) async fn run(file: &SettingsFile, question: &str, route: Option<&str>) -> Result<(), Failure> {
+pub(super) async fn run(file: &SettingsFile, question: &str, route: Option<&str>) -> Result<(), CommandError> {
     let system = Understudy::start(file.load_for_one_task()?)?;
-    let (router, mut out) = (system.router(), io::stdout());
+    let router = system.router();
+    let mut out = io::stdout();
     let routes = router.send(GetStatus).await.map_err(Error::from)?.routes;
     let route =
         route.or(routes.first().filter(|_| !routes.contains(&"chat".into())).map(|first| &**first)).unwrap_or("chat");

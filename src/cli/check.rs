@@ -9,7 +9,7 @@ use actix::Addr;
 use futures_util::future::join_all;
 use serde_json::json;
 
-use super::{Failure, SettingsFile, terminal::table};
+use super::{CommandError, SettingsFile, terminal::table};
 use crate::{
     Complete, Embed, Error, Router, Understudy, Verdict,
     api::internal::PingProvider,
@@ -20,11 +20,15 @@ use crate::{
 const DEADLINE: Duration = Duration::from_secs(60);
 const UNREACHABLE: &str = "check `base_url`, and that the server is running";
 
-pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
+pub(super) async fn run(file: &SettingsFile) -> Result<(), CommandError> {
     let Settings { mut config, providers } = Settings::new(file.load()?)?;
     // Each call must show one provider's own answer, and a running gateway may hold the ledger.
-    (config.retry.max_attempts, config.cache, config.hedge, config.budget) = (1, None, None, Budget::default());
-    (config.queue.outage_wait, config.health.probe) = (Duration::ZERO, false);
+    config.retry.max_attempts = 1;
+    config.cache = None;
+    config.hedge = None;
+    config.budget = Budget::default();
+    config.queue.outage_wait = Duration::ZERO;
+    config.health.probe = false;
     config.redis = None;
     config.providers.iter_mut().for_each(|provider| provider.daily_budget_usd = None);
 
@@ -56,7 +60,7 @@ pub(super) async fn run(file: &SettingsFile) -> Result<(), Failure> {
     for route in providers.iter().flat_map(|provider| provider.models.keys()).filter(|route| serving(*route) == 1) {
         eprintln!("warning: the route `{route}` has no backup");
     }
-    (failures == 0).ok_or_else(|| Failure::Other(format!("{failures} of {} checks failed", rows.len() - 1)))
+    (failures == 0).ok_or_else(|| CommandError::Other(format!("{failures} of {} checks failed", rows.len() - 1)))
 }
 
 /// With no model to ask for, all that can be learned is whether anybody is there.
@@ -69,7 +73,8 @@ async fn try_reaching(router: &Addr<Router>, provider: &str) -> Result<String, S
 /// A plain answer, then a stream that carries on a tool loop which another vendor began.
 async fn try_model(router: &Addr<Router>, provider: &str, route: &str) -> Result<String, String> {
     let aimed = |request: Complete| request.providers([provider]).deadline(DEADLINE);
-    let (hello, began) = (|| aimed(Complete::new(route).user("What time is it?").max_tokens(64)), Instant::now());
+    let hello = || aimed(Complete::new(route).user("What time is it?").max_tokens(64));
+    let began = Instant::now();
     if route.contains("embed") {
         router
             .send(Embed::new(route, ["Hello"]).with(aimed))
@@ -96,7 +101,7 @@ async fn try_model(router: &Addr<Router>, provider: &str, route: &str) -> Result
     Ok(format!("ok: answers in {plain}, and streams a tool loop"))
 }
 
-/// What went wrong, and the likely way to mend it.
+/// What went wrong, and the likely fix.
 fn cause(error: &Error) -> String {
     let Some(attempt) = error.attempts().last() else { return error.to_string() };
     let message = attempt.message.as_deref().unwrap_or_default();
@@ -105,7 +110,7 @@ fn cause(error: &Error) -> String {
         (Verdict::Fault, None | Some(200..500)) => UNREACHABLE,
         (Verdict::Unusable, _) if message.contains("unknown model") => "check the name in `models`, and `base_url`",
         (Verdict::Unusable, _) => "check its key, and the account's credit and access",
-        (Verdict::CannotServe | Verdict::CallersFault, _) => "a `preset`, `set` or `drop` may mend that",
+        (Verdict::CannotServe | Verdict::CallersFault, _) => "a `preset`, `set` or `drop` may fix that",
         _ => "try again later",
     };
     format!("{fix}: {message}")

@@ -11,7 +11,7 @@ use std::{
 use actix::Addr;
 
 use super::{
-    Failure,
+    CommandError,
     serve::stop_signals,
     terminal::{Colour, paint},
 };
@@ -37,8 +37,9 @@ struct Seen {
     lost: usize,
 }
 
-pub(super) async fn run() -> Result<(), Failure> {
-    let (primary, backup) = (FakeProvider::start("primary")?, FakeProvider::start("backup")?);
+pub(super) async fn run() -> Result<(), CommandError> {
+    let primary = FakeProvider::start("primary")?;
+    let backup = FakeProvider::start("backup")?;
     let well = Behaviour::healthy().delay(LATENCY);
     backup.set(well.clone());
     let system = Understudy::start(Config::new().provider(primary.config()).provider(backup.config()))?;
@@ -52,8 +53,11 @@ pub(super) async fn run() -> Result<(), Failure> {
         ("The primary recovers", well, 3),
     ];
 
-    let (router, seen, mut out) = (system.router(), Rc::<RefCell<Seen>>::default(), io::stdout());
-    let (mut clock, mut second) = (tokio::time::interval(Duration::from_secs(1) / REQUESTS_A_SECOND), 0);
+    let router = system.router();
+    let seen = Rc::<RefCell<Seen>>::default();
+    let mut out = io::stdout();
+    let mut clock = tokio::time::interval(Duration::from_secs(1) / REQUESTS_A_SECOND);
+    let mut second = 0;
     writeln!(out, "{REQUESTS_A_SECOND} requests a second go to two fake providers, with default settings.\n")?;
     writeln!(
         out,
@@ -78,11 +82,11 @@ pub(super) async fn run() -> Result<(), Failure> {
     system.shutdown().await;
     let Seen { sent, lost, slowest_ever, .. } = *seen.borrow();
     writeln!(out, "\n{sent} requests, {lost} lost. The slowest took {}.", format_duration(slowest_ever))?;
-    (lost == 0).ok_or_else(|| Failure::Other(format!("{lost} requests were lost")))
+    (lost == 0).ok_or_else(|| CommandError::Other(format!("{lost} requests were lost")))
 }
 
 /// The same providers behind the status page, under steady traffic until Ctrl-C.
-pub(super) async fn serve(port: u16) -> Result<(), Failure> {
+pub(super) async fn serve(port: u16) -> Result<(), CommandError> {
     let fakes = [FakeProvider::start("primary")?, FakeProvider::start("backup")?];
     let well = Behaviour::healthy().delay(LATENCY).usage(900, 120);
     fakes.iter().for_each(|fake| fake.set(well.clone()));
@@ -100,10 +104,11 @@ pub(super) async fn serve(port: u16) -> Result<(), Failure> {
         };
         fakes.iter().find(|fake| fake.config().name == provider).map(|fake| fake.set(behaviour)).is_some()
     };
-    let (mut stop, gateway) = (stop_signals()?, Gateway::start_with_demo(config, Some(Arc::new(stage))).await?);
+    let mut stop = stop_signals()?;
+    let gateway = Gateway::start_with_demo(config, Some(Arc::new(stage))).await?;
     eprintln!("The demo is at http://{} until Ctrl-C.", gateway.address());
-    let (router, mut clock) =
-        (gateway.system().router(), tokio::time::interval(Duration::from_secs(1) / REQUESTS_A_SECOND));
+    let router = gateway.system().router();
+    let mut clock = tokio::time::interval(Duration::from_secs(1) / REQUESTS_A_SECOND);
     loop {
         tokio::select! {
             _ = clock.tick() => router.do_send(Complete::new("chat").user("Hello").deadline(Duration::from_secs(20))),
@@ -119,7 +124,8 @@ async fn ask(router: Addr<Router>, seen: Rc<RefCell<Seen>>) {
     let reply = router.send(Complete::new("chat").user("Hello").deadline(Duration::from_secs(20))).await;
     let mut seen = seen.borrow_mut();
     seen.waiting -= 1;
-    (seen.slowest, seen.slowest_ever) = (seen.slowest.max(began.elapsed()), seen.slowest_ever.max(began.elapsed()));
+    seen.slowest = seen.slowest.max(began.elapsed());
+    seen.slowest_ever = seen.slowest_ever.max(began.elapsed());
     match reply {
         Ok(Ok(reply)) => seen.answered[usize::from(reply.provider() == "backup")] += 1,
         _ => seen.lost += 1,
@@ -138,7 +144,8 @@ fn line(second: u32, seen: &mut Seen, providers: &[ProviderStatus]) -> String {
     let breakers: String = providers.iter().map(breaker).collect();
     let ailing = providers.iter().find(|provider| provider.health != Health::Healthy);
     let reason = ailing.and_then(|provider| provider.reason.as_deref()?.split(':').next()).unwrap_or_default();
-    let ([primary, backup], slowest) = (std::mem::take(&mut seen.answered), std::mem::take(&mut seen.slowest));
+    let [primary, backup] = std::mem::take(&mut seen.answered);
+    let slowest = std::mem::take(&mut seen.slowest);
     let slowest = if slowest.is_zero() { "-".into() } else { format_duration(slowest) };
     let line = format!(
         "{second:3} s {primary:7} {backup:7}  {breakers}{:7} {slowest:>8} {:5}  {reason}",

@@ -4,7 +4,7 @@ use std::{fs::File, io::Write, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{Failure, SettingsFile};
+use super::{CommandError, SettingsFile};
 use crate::{Config, ProviderConfig, config::PRESETS};
 
 /// Vendors' inexpensive models. For the others the user must name one.
@@ -16,8 +16,9 @@ const HEAD: &str = "\
 # name for it. `understudy check` tries them all, and `understudy schema` describes every setting.
 ";
 
-pub(super) async fn run(file: &SettingsFile, servers: &[String]) -> Result<(), Failure> {
-    let (variables, mut tables) = (file.with_variables(Config::new())?, Vec::new());
+pub(super) async fn run(file: &SettingsFile, servers: &[String]) -> Result<(), CommandError> {
+    let variables = file.with_variables(Config::new())?;
+    let mut tables = Vec::new();
     for (number, url) in (1..).zip(servers) {
         tables.push(local(&format!("local-{number}"), url).await?);
     }
@@ -42,17 +43,17 @@ pub(super) async fn run(file: &SettingsFile, servers: &[String]) -> Result<(), F
     }
     if tables.is_empty() {
         let fix = "set one such as OPENAI_API_KEY, or name a local server: understudy init http://localhost:8080/v1";
-        return Err(Failure::Usage(format!("no provider's key is in the environment; {fix}")));
+        return Err(CommandError::Usage(format!("no provider's key is in the environment; {fix}")));
     }
     let mut new = File::create_new(&file.path)
-        .map_err(|error| Failure::Usage(format!("`{}` is left alone: {error}", file.path.display())))?;
+        .map_err(|error| CommandError::Usage(format!("`{}` is left alone: {error}", file.path.display())))?;
     write!(new, "{HEAD}\n{}", tables.join("\n"))?;
     eprintln!("Wrote {}. Next: understudy check", file.path.display());
     Ok(())
 }
 
 /// Asks the server what it is and what it serves.
-async fn local(name: &str, given: &str) -> Result<String, Failure> {
+async fn local(name: &str, given: &str) -> Result<String, CommandError> {
     let given = given.trim().trim_end_matches('/');
     let url = if given.contains("://") { given.into() } else { format!("http://{given}") };
     let url = if url.matches('/').count() == 2 { url + "/v1" } else { url };

@@ -7,7 +7,7 @@ use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
 use tracing::Level;
 use tracing_subscriber::{EnvFilter, Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
-use super::{Failure, terminal::has_colour};
+use super::{CommandError, terminal::has_colour};
 use crate::telemetry::SPANS;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -17,7 +17,7 @@ pub(super) enum LogFormat {
 }
 
 /// Starts logging and tracing. The guard that it returns exports the last spans when dropped.
-pub(super) fn start(format: LogFormat) -> Result<impl Sized, Failure> {
+pub(super) fn start(format: LogFormat) -> Result<impl Sized, CommandError> {
     let filter = EnvFilter::try_from_default_env()
         .unwrap_or_else(|_| EnvFilter::new(format!("warn,understudy=info,{SPANS}=off")));
     let log = fmt::layer().with_writer(io::stderr).with_target(false);
@@ -37,7 +37,7 @@ pub(super) fn start(format: LogFormat) -> Result<impl Sized, Failure> {
 }
 
 /// OTLP over HTTP, if the standard variables name an endpoint.
-fn exporter() -> Result<Option<SdkTracerProvider>, Failure> {
+fn exporter() -> Result<Option<SdkTracerProvider>, CommandError> {
     let read = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     let provider = read("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or_else(|| read("OTEL_EXPORTER_OTLP_ENDPOINT"));
     let Some(provider) =
@@ -46,14 +46,14 @@ fn exporter() -> Result<Option<SdkTracerProvider>, Failure> {
         return Ok(None);
     };
     if !provider.starts_with("http://") {
-        return Err(Failure::Usage(
+        return Err(CommandError::Usage(
             "the OTLP endpoint must be plain http, as a collector beside the gateway offers".into(),
         ));
     }
     let exporter = opentelemetry_otlp::SpanExporter::builder()
         .with_http()
         .build()
-        .map_err(|error| Failure::Usage(format!("OTLP: {error}")))?;
+        .map_err(|error| CommandError::Usage(format!("OTLP: {error}")))?;
     let resource =
         Resource::builder().with_service_name(read("OTEL_SERVICE_NAME").unwrap_or("understudy".into())).build();
     Ok(Some(SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build()))

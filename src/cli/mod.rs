@@ -78,18 +78,12 @@ enum Command {
     /// Print the settings file's JSON Schema, for editors
     Schema,
     /// Show what the ledger has recorded, by day, provider and model
-    Report {
-        #[command(flatten)]
-        settings: SettingsFile,
-        /// Print JSON in place of a table
-        #[arg(long)]
-        json: bool,
-    },
+    Report(report::Arguments),
 }
 
 /// Why a command failed.
 #[derive(Debug, thiserror::Error)]
-enum Failure {
+enum CommandError {
     #[error(transparent)]
     Settings(#[from] ConfigError),
     #[error(transparent)]
@@ -120,27 +114,29 @@ pub fn run() -> ExitCode {
         Command::Batch(arguments) => block_on(batch::run(&arguments)),
         Command::Check(settings) => block_on(check::run(&settings)),
         Command::Demo { serve: None } => block_on(demo::run()),
-        Command::Report { settings, json } => report::run(&settings, json),
+        Command::Report(arguments) => report::run(&arguments),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
-        Err(Failure::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(CommandError::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(failure) => {
             eprintln!("error: {failure}");
-            let is_mistake =
-                matches!(failure, Failure::Settings(_) | Failure::Usage(_) | Failure::Gateway(GatewayError::Config(_)));
+            let is_mistake = matches!(
+                failure,
+                CommandError::Settings(_) | CommandError::Usage(_) | CommandError::Gateway(GatewayError::Config(_))
+            );
             ExitCode::from(if is_mistake { 2 } else { 1 })
         }
     }
 }
 
-fn print_completions(shell: clap_complete::Shell) -> Result<(), Failure> {
+fn print_completions(shell: clap_complete::Shell) -> Result<(), CommandError> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "understudy", &mut script);
     Ok(io::stdout().write_all(&script)?)
 }
 
-fn print_schema() -> Result<(), Failure> {
+fn print_schema() -> Result<(), CommandError> {
     let mut schema = schemars::schema_for!(crate::Config);
     // Defaults would be shown as Rust holds them, and not as the file has them.
     RecursiveTransform(|schema: &mut schemars::Schema| drop(schema.remove("default"))).transform(&mut schema);

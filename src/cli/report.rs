@@ -2,22 +2,28 @@
 
 use std::io::{self, Write};
 
-use super::{Failure, SettingsFile, terminal::table};
+use super::{CommandError, SettingsFile, terminal::table};
 use crate::{Config, ConfigError, CostReport, Totals, Usd, store::Ledger, types::format_duration};
 
-pub(super) fn run(settings: &SettingsFile, as_json: bool) -> Result<(), Failure> {
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    settings: SettingsFile,
+    /// Print JSON in place of a table
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(Arguments { settings, json }: &Arguments) -> Result<(), CommandError> {
     let config = Config::from_file(&settings.path)?;
     let fix = "add `ledger = \"understudy.ledger\"` under `[budget]`; a running gateway also reports at `/report`";
     let path = config
         .ledger_path()
         .ok_or_else(|| config.locate(ConfigError::new("budget", "these settings keep no ledger").fix(fix)))?;
     let report = Ledger::report_from(&path)?
-        .ok_or_else(|| Failure::Other(format!("there is no ledger at `{}` yet", path.display())))?;
-    let text = if as_json {
-        serde_json::to_string_pretty(&report).map_err(io::Error::from)? + "\n"
-    } else {
-        as_table(&report)
-    };
+        .ok_or_else(|| CommandError::Other(format!("there is no ledger at `{}` yet", path.display())))?;
+    let text =
+        if *json { serde_json::to_string_pretty(&report).map_err(io::Error::from)? + "\n" } else { as_table(&report) };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 

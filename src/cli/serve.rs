@@ -2,10 +2,10 @@
 
 use std::io;
 
-use super::{Failure, SettingsFile};
+use super::{CommandError, SettingsFile};
 use crate::gateway::Gateway;
 
-pub(super) async fn run(settings: &SettingsFile) -> Result<(), Failure> {
+pub(super) async fn run(settings: &SettingsFile) -> Result<(), CommandError> {
     // Each open stream takes two descriptors, and the usual soft limit is 1,024.
     if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
         tracing::warn!("the limit on open files could not be raised: {error}");
@@ -21,7 +21,7 @@ pub(super) async fn run(settings: &SettingsFile) -> Result<(), Failure> {
     tracing::info!("finishing the requests that are running; a second signal stops at once");
     tokio::select! {
         () = gateway.shutdown() => Ok(()),
-        () = stop() => Err(Failure::Other("stopped before the running requests had finished".into())),
+        () = stop() => Err(CommandError::Other("stopped before the running requests had finished".into())),
     }
 }
 
@@ -40,7 +40,8 @@ async fn reload(mut hangups: tokio::signal::unix::Signal, settings: SettingsFile
 #[cfg(unix)]
 pub(super) fn stop_signals() -> io::Result<impl AsyncFnMut()> {
     use tokio::signal::unix::{SignalKind, signal};
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move || {
         tokio::select! {
             _ = terminate.recv() => {}

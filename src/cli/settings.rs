@@ -22,7 +22,9 @@ impl SettingsFile {
     /// For a command that keeps to the shared limits, and leaves the durable queue to the gateways.
     pub fn load_for_one_task(&self) -> Result<Config, ConfigError> {
         let mut config = self.load()?;
-        config.redis.iter_mut().for_each(|redis| redis.concurrency = 0);
+        if let Some(redis) = &mut config.redis {
+            redis.concurrency = 0;
+        }
         Ok(config)
     }
 

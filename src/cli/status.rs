@@ -9,7 +9,7 @@ use std::{
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
-use super::{Failure, SettingsFile, terminal::table};
+use super::{CommandError, SettingsFile, terminal::table};
 use crate::{Usd, types::format_duration};
 
 #[derive(clap::Args)]
@@ -27,9 +27,10 @@ pub(super) struct Arguments {
     settings: SettingsFile,
 }
 
-pub(super) async fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let ((url, key), client, mut out) =
-        (gateway(arguments)?, awc::Client::builder().disable_redirects().finish(), io::stdout());
+pub(super) async fn run(arguments: &Arguments) -> Result<(), CommandError> {
+    let (url, key) = gateway(arguments)?;
+    let client = awc::Client::builder().disable_redirects().finish();
+    let mut out = io::stdout();
     loop {
         let request = key
             .iter()
@@ -39,7 +40,7 @@ pub(super) async fn run(arguments: &Arguments) -> Result<(), Failure> {
             response.status().is_success().ok_or(format!("it answered {}", response.status()))?;
             response.json::<Value>().limit(64 << 20).await.map_err(|error| error.to_string())
         };
-        let answer = answer.await.map_err(|why: String| Failure::Other(format!("no status from {url}: {why}")));
+        let answer = answer.await.map_err(|why: String| CommandError::Other(format!("no status from {url}: {why}")));
         if arguments.watch && !arguments.json && out.is_terminal() {
             write!(out, "\x1b[H\x1b[2J")?;
         }
@@ -56,7 +57,7 @@ pub(super) async fn run(arguments: &Arguments) -> Result<(), Failure> {
     }
 }
 
-fn gateway(arguments: &Arguments) -> Result<(String, Option<SecretString>), Failure> {
+fn gateway(arguments: &Arguments) -> Result<(String, Option<SecretString>), CommandError> {
     if let Some(url) = &arguments.url {
         return Ok((url.trim().trim_end_matches('/').into(), std::env::var("UNDERSTUDY_KEY").ok().map(Into::into)));
     }
@@ -68,7 +69,9 @@ fn gateway(arguments: &Arguments) -> Result<(String, Option<SecretString>), Fail
         .map(|variable| config.key_from("server.api_key_env", variable))
         .transpose()?;
     let mut address = config.server.listen;
-    address.ip().is_unspecified().then(|| address.set_ip(Ipv4Addr::LOCALHOST.into()));
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
     Ok((format!("http://{address}"), key))
 }
 

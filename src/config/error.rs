@@ -11,19 +11,19 @@ use crate::types::one_line;
 
 /// The TOML that settings came from.
 #[derive(Clone)]
-pub(super) struct Source {
+pub(super) struct SettingsText {
     pub path: Option<PathBuf>,
     pub text: String,
 }
 
 // The text may hold a key that somebody pasted.
-impl fmt::Debug for Source {
+impl fmt::Debug for SettingsText {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.path.fmt(f)
     }
 }
 
-impl Source {
+impl SettingsText {
     fn line_at(&self, offset: usize) -> usize {
         1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
     }
@@ -31,10 +31,12 @@ impl Source {
     /// The line of a dotted path such as `provider.1.name`, or of as much of it as the text has.
     fn line_of(&self, path: &str) -> Option<usize> {
         let root = DeValue::Table(DeTable::parse(&self.text).ok()?.into_inner());
-        let (mut value, mut offset) = (&root, None);
+        let mut value = &root;
+        let mut offset = None;
         for step in path.split('.') {
             let Some(next) = value.get(step).or_else(|| value.get(step.parse::<usize>().ok()?)) else { break };
-            (value, offset) = (next.get_ref(), Some(next.span().start));
+            value = next.get_ref();
+            offset = Some(next.span().start);
         }
         offset.map(|offset| self.line_at(offset))
     }
@@ -68,7 +70,7 @@ impl ConfigError {
         Self { setting: format!("{path}.{}", self.setting), ..self }
     }
 
-    pub(super) fn located(self, source: Option<&Source>) -> Self {
+    pub(super) fn located(self, source: Option<&SettingsText>) -> Self {
         let Some(source) = source else { return self };
         Self { file: source.path.clone(), line: source.line_of(&self.setting), ..self }
     }
@@ -81,7 +83,7 @@ impl ConfigError {
         }
     }
 
-    pub(super) fn malformed(source: &Source, error: &toml::de::Error) -> Self {
+    pub(super) fn malformed(source: &SettingsText, error: &toml::de::Error) -> Self {
         let message = error.message();
         // serde quotes the unknown word first, then the known ones.
         let mut quoted = message.split('`').skip(1).step_by(2);

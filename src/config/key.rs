@@ -13,7 +13,7 @@ use secrecy::{ExposeSecret, SecretString};
 const FILE_TTL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub(crate) enum Key {
+pub(crate) enum KeySource {
     Fixed(SecretString),
     File(PathBuf, Arc<Mutex<FileKey>>),
     Callback(Arc<dyn Fn() -> String + Send + Sync>),
@@ -38,7 +38,7 @@ fn read(path: &PathBuf) -> Result<SecretString, String> {
     Ok(clean(text.expose_secret())?)
 }
 
-impl Key {
+impl KeySource {
     pub(super) fn from_file(path: PathBuf) -> Result<Self, String> {
         let key = read(&path)?;
         Ok(Self::File(path, Arc::new(Mutex::new(FileKey { key, read_at: Instant::now() }))))
@@ -79,7 +79,7 @@ fn lock(last: &Mutex<FileKey>) -> MutexGuard<'_, FileKey> {
     last.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl fmt::Debug for Key {
+impl fmt::Debug for KeySource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("[redacted]")
     }

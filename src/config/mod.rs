@@ -20,8 +20,8 @@ use std::{
 
 pub use self::redis::Redis;
 pub use error::ConfigError;
-use error::Source;
-pub(crate) use key::Key;
+use error::SettingsText;
+pub(crate) use key::KeySource;
 #[cfg(feature = "cli")]
 pub(crate) use presets::PRESETS;
 pub(crate) use presets::{Feature, Preset, Reasoning, ResponsesSupport, ToolIds, TurnOrder};
@@ -89,7 +89,7 @@ pub struct Config {
     /// Prices by the provider's name for a model. They come before the built-in table.
     pub prices: BTreeMap<String, Price>,
     #[serde(skip)]
-    source: Option<Source>,
+    source: Option<SettingsText>,
     #[serde(skip)]
     variables: BTreeMap<String, SecretString>,
 }
@@ -107,15 +107,15 @@ impl Config {
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
         let text = fs::read_to_string(path).map_err(|error| ConfigError::unreadable(path, &error))?;
-        Self::parse(Source { path: Some(path.into()), text })
+        Self::parse(SettingsText { path: Some(path.into()), text })
     }
 
     /// Reads TOML text, as [`from_file`](Self::from_file) does.
     pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
-        Self::parse(Source { path: None, text: text.into() })
+        Self::parse(SettingsText { path: None, text: text.into() })
     }
 
-    fn parse(source: Source) -> Result<Self, ConfigError> {
+    fn parse(source: SettingsText) -> Result<Self, ConfigError> {
         let config: Self = toml::from_str(&source.text).map_err(|error| ConfigError::malformed(&source, &error))?;
         Ok(Self { source: Some(source), ..config })
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 
-use super::{Key, Protocol, sections::section, units::duration};
+use super::{KeySource, Protocol, sections::section, units::duration};
 
 /// One account at one API.
 #[derive(Clone, Debug, Deserialize)]
@@ -60,7 +60,7 @@ pub struct ProviderConfig {
     /// Dollars for each day in UTC.
     pub daily_budget_usd: Option<f64>,
     #[serde(skip)]
-    pub(super) api_key: Option<Key>,
+    pub(super) api_key: Option<KeySource>,
 }
 
 impl Default for ProviderConfig {
@@ -119,13 +119,13 @@ impl ProviderConfig {
 
     /// Uses this key.
     pub fn api_key(self, key: impl Into<String>) -> Self {
-        Self { api_key: Some(Key::Fixed(key.into().into())), ..self }
+        Self { api_key: Some(KeySource::Fixed(key.into().into())), ..self }
     }
 
     /// Asks `current` for the key before every call, so that a short-lived token can rotate. It runs on the thread
     /// that makes the calls, so it should only read a value that something else keeps fresh.
     pub fn api_key_with(self, current: impl Fn() -> String + Send + Sync + 'static) -> Self {
-        Self { api_key: Some(Key::Callback(Arc::new(current))), ..self }
+        Self { api_key: Some(KeySource::Callback(Arc::new(current))), ..self }
     }
 
     /// Changes any other setting without leaving the expression.

@@ -8,7 +8,8 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use secrecy::ExposeSecret;
 
 use super::{
-    BaseUrl, Config, ConfigError, Key, Limits, OnLimit, Preset, ProviderConfig, Proxy, ResponsesSupport, Timeouts,
+    BaseUrl, Config, ConfigError, KeySource, Limits, OnLimit, Preset, ProviderConfig, Proxy, ResponsesSupport,
+    Timeouts,
     error::{KEYS_STAY_OUT, names_a_secret, suggestion},
     key,
     presets::{self, PRESETS},
@@ -25,7 +26,7 @@ pub(crate) struct ProviderSettings {
     pub preset: &'static Preset,
     pub protocol: Protocol,
     pub proxy: Option<Proxy>,
-    pub key: Option<Key>,
+    pub key: Option<KeySource>,
     pub set: Vec<(String, Bytes)>,
     pub drop: Vec<String>,
     same_as: BTreeMap<String, String>,
@@ -57,7 +58,8 @@ impl ProviderSettings {
         positive("tries", u64::from(provider.tries))?;
         amount("daily_budget_usd", provider.daily_budget_usd)?;
 
-        let (own, shared) = (&provider.timeouts, &config.timeouts);
+        let own = &provider.timeouts;
+        let shared = &config.timeouts;
         let timeouts = Timeouts {
             connect: own.connect.unwrap_or(shared.connect),
             request: own.request.unwrap_or(shared.request),
@@ -138,7 +140,9 @@ impl ProviderSettings {
     /// Whether what was learned of `other`'s health holds for this one too.
     pub fn is_same_account(&self, other: &Self) -> bool {
         let is_same_key = match (&self.key, &other.key) {
-            (Some(Key::Fixed(own)), Some(Key::Fixed(other))) => own.expose_secret() == other.expose_secret(),
+            (Some(KeySource::Fixed(own)), Some(KeySource::Fixed(other))) => {
+                own.expose_secret() == other.expose_secret()
+            }
             (own, other) => own.is_some() == other.is_some(),
         };
         self.url == other.url && self.protocol == other.protocol && is_same_key
@@ -161,9 +165,9 @@ fn preset_and_url(provider: &ProviderConfig) -> Result<(&'static Preset, BaseUrl
     Ok((preset, BaseUrl::parse(if provider.base_url.trim().is_empty() { preset.url } else { &provider.base_url })?))
 }
 
-fn key(provider: &ProviderConfig, preset: &Preset, config: &Config) -> Result<Option<Key>, ConfigError> {
+fn key(provider: &ProviderConfig, preset: &Preset, config: &Config) -> Result<Option<KeySource>, ConfigError> {
     let key = match (&provider.api_key, &provider.api_key_file, provider.api_key_env.as_deref()) {
-        (Some(Key::Fixed(key)), ..) => Key::Fixed(
+        (Some(KeySource::Fixed(key)), ..) => KeySource::Fixed(
             key::clean(key.expose_secret())
                 .map_err(|why| ConfigError::new("", format!("the key of provider `{}` {why}", provider.name)))?,
         ),
@@ -173,10 +177,10 @@ fn key(provider: &ProviderConfig, preset: &Preset, config: &Config) -> Result<Op
                 ConfigError::new("api_key_file", "there is both `api_key_env` and `api_key_file`").fix("keep one")
             );
         }
-        (None, Some(path), None) => Key::from_file(config.beside_file(path))
+        (None, Some(path), None) => KeySource::from_file(config.beside_file(path))
             .map_err(|why| ConfigError::new("api_key_file", format!("the file in `api_key_file` {why}")))?,
         (None, None, variable) => match variable.or(preset.key_env) {
-            Some(variable) => Key::Fixed(config.key_from("api_key_env", variable)?),
+            Some(variable) => KeySource::Fixed(config.key_from("api_key_env", variable)?),
             None => return Ok(None),
         },
     };

@@ -24,7 +24,7 @@ section! {
         ca_file: Option<PathBuf> = None,
         /// The most jobs that may be unfinished.
         max_jobs: u64 = 100_000,
-        /// The most jobs that this router has in hand; 0 leaves them all to others.
+        /// The most jobs that this process runs at once; 0 leaves them all to others.
         concurrency: usize = 128,
         /// How long a job may wait for its answer.
         #[serde(deserialize_with = "duration")]

@@ -239,11 +239,11 @@ impl<'de> Deserialize<'de> for HedgeAfter {
 section! {
     /// `[cache]`.
     Cache {
-        /// A copy this young stands in for a wait or a final error.
+        /// An answer up to this old is served in place of a wait or an error.
         #[serde(deserialize_with = "duration")]
         #[cfg_attr(feature = "cli", schemars(with = "String"))]
         stale_for: Duration = Duration::ZERO,
-        /// A copy this young stands in for a call.
+        /// An answer up to this old is served without asking a provider.
         #[serde(deserialize_with = "duration")]
         #[cfg_attr(feature = "cli", schemars(with = "String"))]
         fresh_for: Duration = Duration::ZERO,

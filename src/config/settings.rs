@@ -11,7 +11,7 @@ use super::{
 };
 
 /// Longer times would overflow the clock's arithmetic, and nobody means them.
-const LONGEST: Duration = Duration::from_hours(24 * 366);
+const MAX_DURATION: Duration = Duration::from_hours(24 * 366);
 
 #[derive(Debug)]
 pub(crate) struct Settings {
@@ -27,7 +27,8 @@ impl Settings {
 
     /// Refuses a change to anything that is set up once, so that no reload is ever half applied.
     pub fn check_change_from(&self, old: &Self) -> Result<(), ConfigError> {
-        let (new_config, old_config) = (&self.config, &old.config);
+        let new_config = &self.config;
+        let old_config = &old.config;
         let shared = |settings: &Self| {
             let each = settings
                 .providers
@@ -70,7 +71,8 @@ impl Config {
 
     /// The key in the variable that `setting` names.
     pub(crate) fn key_from(&self, setting: &str, variable: &str) -> Result<SecretString, ConfigError> {
-        let (variable, short) = (variable.trim(), setting.rsplit('.').next().unwrap_or(setting));
+        let variable = variable.trim();
+        let short = setting.rsplit('.').next().unwrap_or(setting);
         if let Some(key) = self.variable(variable) {
             return key::clean(key.expose_secret())
                 .map_err(|why| ConfigError::new(setting, format!("the key in `{variable}` {why}")));
@@ -108,11 +110,11 @@ pub(super) fn amount(setting: &str, number: impl Into<Option<f64>>) -> Result<()
 }
 
 pub(super) fn span(setting: &str, time: Duration) -> Result<(), ConfigError> {
-    require((Duration::from_millis(1)..=LONGEST).contains(&time), setting, "between 1 ms and a year")
+    require((Duration::from_millis(1)..=MAX_DURATION).contains(&time), setting, "between 1 ms and a year")
 }
 
 fn span_or_zero(setting: &str, time: Duration) -> Result<(), ConfigError> {
-    require(time <= LONGEST, setting, "at most a year")
+    require(time <= MAX_DURATION, setting, "at most a year")
 }
 
 pub(super) fn check_timeouts(timeouts: &Timeouts) -> Result<(), ConfigError> {

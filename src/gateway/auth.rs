@@ -28,8 +28,8 @@ impl Auth {
                 .map_err(|error| config.locate(error))?;
             Ok(key.map(|key| digest(&SHA256, key.expose_secret().as_bytes())))
         };
-        let (key, admin_key) =
-            (read("server.api_key_env", &server.api_key_env)?, read("server.admin_key_env", &server.admin_key_env)?);
+        let key = read("server.api_key_env", &server.api_key_env)?;
+        let admin_key = read("server.admin_key_env", &server.admin_key_env)?;
         if key.zip(admin_key).is_some_and(|(key, admin_key)| key.as_ref() == admin_key.as_ref()) {
             return Err(config
                 .locate(ConfigError::new("server.admin_key_env", "the admin key must differ from the callers' key")));
@@ -56,7 +56,8 @@ impl Auth {
     /// A page on another site sends its own `Origin`, and one that has rebound its name to us sends its own `Host`.
     fn check_is_local(&self, headers: &HeaderMap) -> Result<(), HttpError> {
         let text = |name| headers.get(name).map(|value: &HeaderValue| value.to_str().unwrap_or("?"));
-        let (host, origin) = (text(header::HOST), text(header::ORIGIN).map(authority_of));
+        let host = text(header::HOST);
+        let origin = text(header::ORIGIN).map(authority_of);
         let is_allowed =
             |authority| self.allowed_hosts.iter().any(|allowed| allowed.eq_ignore_ascii_case(name_of(authority)));
         let is_loopback = |name: &str| {

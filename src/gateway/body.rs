@@ -32,7 +32,9 @@ pub(super) async fn read(
     if request.headers().get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
         return Err(HttpError::new(415, "unsupported_encoding", "send the body without a `Content-Encoding`"));
     }
-    let (began, mut memory, mut body) = (Instant::now(), budget.permit(), Vec::new());
+    let began = Instant::now();
+    let mut memory = budget.permit();
+    let mut body = Vec::new();
     loop {
         let deadline = began + GRACE + Duration::from_secs((body.len() / SLOWEST_RATE) as u64);
         let chunk = match timeout_at(deadline, payload.next()).await {

@@ -78,14 +78,16 @@ impl Gateway {
     }
 
     pub(crate) async fn start_with_demo(config: Config, demo: Option<DemoControl>) -> Result<Self, GatewayError> {
-        let (auth, settings) = (Arc::new(Auth::new(&config)?), config.server.clone());
+        let auth = Arc::new(Auth::new(&config)?);
+        let settings = config.server.clone();
         let workers = settings.workers.or(std::thread::available_parallelism().ok().map(Into::into)).unwrap_or(1);
         let idles = config.providers.iter().filter_map(|provider| provider.timeouts.idle);
         let connections = Arc::new(Connections::new(idles.fold(config.timeouts.idle, Duration::max)));
         let launch = Mutex::new(Some(Box::new(Understudy::prepare(config)?) as _));
         let launcher = Arc::new(Launcher { launch, system: OnceLock::new(), has_launched: Notify::new() });
 
-        let (for_workers, seen_by_workers) = (launcher.clone(), connections.clone());
+        let for_workers = launcher.clone();
+        let seen_by_workers = connections.clone();
         let app = move || {
             let launched_here = for_workers.launch().map(Understudy::router);
             let worker = std::rc::Rc::new(Worker {
@@ -119,7 +121,8 @@ impl Gateway {
             launcher.launch();
         }
         let server: Server = server.run();
-        let (handle, running) = (server.handle(), actix_rt::spawn(server));
+        let handle = server.handle();
+        let running = actix_rt::spawn(server);
         tokio::select! {
             () = launcher.has_launched.notified() => Ok(Self { address, system: launcher.system.wait().clone(), server: handle }),
             Ok(Err(error)) = running => Err(GatewayError::Listen(address, error)),

@@ -92,7 +92,8 @@ fn should_retry(error: &Error) -> Option<bool> {
 }
 
 fn failed(api: Api, error: &Error) -> HttpResponse {
-    let (status, kind) = (error.http_status(), error.kind());
+    let status = error.http_status();
+    let kind = error.kind();
     let mut response = with_status(status);
     if let Some(should_retry) = should_retry(error) {
         response.insert_header(("x-should-retry", should_retry.to_string()));

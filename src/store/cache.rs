@@ -1,4 +1,4 @@
-//! Whole answers, kept to stand in for a call or for an error.
+//! The cache of whole answers, which are served in place of an attempt or of an error.
 
 use std::{
     collections::HashMap,

@@ -42,7 +42,8 @@ impl Ledger {
             fresh: Some(SpendTable::default()),
             ..Tables::default()
         }));
-        let ((stop, stopped), shared) = (mpsc::channel(), tables.clone());
+        let (stop, stopped) = mpsc::channel();
+        let shared = tables.clone();
         let writer = thread::Builder::new()
             .name("understudy-ledger".into())
             .spawn(move || write(file, saved, &shared, &stopped));
@@ -104,7 +105,8 @@ impl Drop for Ledger {
 }
 
 fn write(mut file: LedgerFile, mut saved: SpendTable, tables: &Mutex<Tables>, stopped: &mpsc::Receiver<()>) {
-    let (mut unsaved, mut is_last) = (SpendTable::default(), false);
+    let mut unsaved = SpendTable::default();
+    let mut is_last = false;
     while !is_last {
         is_last = stopped.recv_timeout(SAVE_INTERVAL) != Err(mpsc::RecvTimeoutError::Timeout);
         let fresh = lock(tables).fresh.replace(SpendTable::default());

@@ -75,7 +75,8 @@ pub(super) fn parse(bytes: &[u8]) -> Result<SpendTable, String> {
     if header.understudy_ledger != FORMAT {
         return Err(format!("has format {}, and this release reads format {FORMAT}", header.understudy_ledger));
     }
-    let (mut table, mut rows) = (SpendTable::default(), 0);
+    let mut table = SpendTable::default();
+    let mut rows = 0;
     for (number, line) in lines {
         let row: Row = serde_json::from_slice(line).map_err(|_| format!("is damaged at line {number}"))?;
         let totals = Totals {
@@ -102,7 +103,7 @@ fn mistake(path: &Path, why: impl std::fmt::Display) -> ConfigError {
 
 /// Reads a ledger, which another process may be writing. `None` if there is none yet.
 pub(super) fn read(path: &Path) -> Result<Option<SpendTable>, ConfigError> {
-    let fix = "mend or restore it, or move it away to count from zero";
+    let fix = "repair or restore it, or move it away to count from zero";
     match fs::read(path) {
         Ok(bytes) => parse(&bytes).map(Some).map_err(|why| mistake(path, why).fix(fix)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -159,14 +160,16 @@ impl LedgerFile {
         self.file.seek(SeekFrom::Start(self.length))?;
         self.file.write_all(&lines)?;
         self.file.sync_data()?;
-        (self.length, self.appended) = (self.length + lines.len() as u64, self.appended + lines.len() as u64);
+        self.length = self.length + lines.len() as u64;
+        self.appended = self.appended + lines.len() as u64;
         Ok(())
     }
 
     /// Rewrites the file as `saved` if it has grown long or has been deleted.
     pub fn tidy(&mut self, saved: &SpendTable) -> io::Result<()> {
         if self.appended >= COMPACT_AFTER || !self.path.exists() {
-            ((self.file, self.length), self.appended) = (replace(&self.path, saved)?, 0);
+            (self.file, self.length) = replace(&self.path, saved)?;
+            self.appended = 0;
         }
         Ok(())
     }
@@ -178,7 +181,8 @@ fn whole(table: &SpendTable) -> io::Result<Vec<u8>> {
 }
 
 fn replace(path: &Path, table: &SpendTable) -> io::Result<(File, u64)> {
-    let (bytes, draft) = (whole(table)?, path.with_added_extension("new"));
+    let bytes = whole(table)?;
+    let draft = path.with_added_extension("new");
     let mut file = File::create(&draft)?;
     file.write_all(&bytes)?;
     file.sync_all()?;

@@ -47,8 +47,8 @@ pub(crate) struct Listing {
 impl Listing {
     /// The vendor is the one at the provider's URL. Behind an unknown URL it is whoever makes the model.
     fn find(provider: &ProviderSettings, model: &str) -> Option<Self> {
-        let (nothing, url) =
-            (genai_prices::Usage::new(), format!("https://{}{}", provider.url.authority, provider.url.path));
+        let nothing = genai_prices::Usage::new();
+        let url = format!("https://{}{}", provider.url.authority, provider.url.path);
         let found = match genai_prices::calculate(&PriceRequest::new(model, &nothing).with_provider_api_url(&url)) {
             Err(error) if error.kind() == genai_prices::ErrorKind::ProviderNotFound => {
                 genai_prices::calculate(&PriceRequest::new(model, &nothing))
@@ -72,7 +72,8 @@ impl Listing {
 
     /// The table does not show its rates, so they are read off the prices of single tokens.
     fn rates(&self) -> Option<Rates> {
-        let (call, one_in) = (self.price(&Usage::default())?, Usage::new(1, 0));
+        let call = self.price(&Usage::default())?;
+        let one_in = Usage::new(1, 0);
         let rate = |usage: Usage| Some(self.price(&usage)? - call);
         let rates = Rates {
             call,

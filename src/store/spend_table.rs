@@ -73,7 +73,8 @@ impl SpendTable {
     }
 
     pub fn report(&self) -> CostReport {
-        let (mut report, mut rows) = (CostReport::default(), BTreeMap::<_, Totals>::new());
+        let mut report = CostReport::default();
+        let mut rows = BTreeMap::<_, Totals>::new();
         for (entry, totals) in &self.0 {
             match entry.kind {
                 Kind::Saved => {

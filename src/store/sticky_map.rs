@@ -44,7 +44,8 @@ mod tests {
 
     #[test]
     fn ids_in_use_outlast_any_number_of_others() {
-        let (map, holder) = (StickyMap::default(), Arc::<str>::from("a"));
+        let map = StickyMap::default();
+        let holder = Arc::<str>::from("a");
         ["used", "unused"].iter().for_each(|id| map.insert(id, holder.clone()));
         for round in 0..3 {
             (1..GENERATION).for_each(|n| map.insert(&format!("{round} {n}"), holder.clone()));

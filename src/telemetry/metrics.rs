@@ -43,7 +43,8 @@ fn labels(pairs: &[(&str, &str)]) -> String {
 }
 
 pub(super) fn text(status: &Status, record: &Record) -> String {
-    let (mut page, requests) = (Page(String::new()), &status.requests);
+    let mut page = Page(String::new());
+    let requests = &status.requests;
     let each = |value: &dyn Fn(&ProviderStatus) -> Option<f64>| -> Vec<_> {
         status
             .providers

@@ -1,4 +1,4 @@
-//! What the actors tell the outside of their work. Every event goes through [`Telemetry::emit`], so that subscribers,
+//! Events, status counters, metrics and the log. Every event goes through [`Telemetry::emit`], so that subscribers,
 //! status, metrics and the log cannot disagree. The log never gets a key, a prompt or a provider's own words.
 
 mod metrics;
@@ -50,7 +50,7 @@ impl Telemetry {
     }
 
     pub fn finished(&self, finished: &Finished) {
-        lock(&self.record).note_request(finished, unix_time());
+        lock(&self.record).record_request(finished, unix_time());
         if let Some(events) = self.events.get().filter(|events| events.receiver_count() > 0) {
             let Finished { ending, provider, error, attempts, duration, .. } = *finished;
             let _ = events.send(Event::RequestFinished {
@@ -64,8 +64,10 @@ impl Telemetry {
     }
 
     pub fn emit(&self, event: Event) {
-        lock(&self.record).note(&event, unix_time());
-        self.events.get().and_then(|events| events.send(event.clone()).ok());
+        lock(&self.record).record_event(&event, unix_time());
+        if let Some(events) = self.events.get() {
+            let _ = events.send(event.clone());
+        }
         match &event {
             Event::HealthChanged { provider, health: health @ Health::Healthy, breaker, .. } => {
                 tracing::info!(provider = &**provider, %health, %breaker, "health changed");
@@ -99,7 +101,9 @@ impl Telemetry {
             let current = second.filter(|(began, _)| now < *began + Duration::from_secs(1));
             second.insert(current.map_or((now, 1), |(began, count)| (began, count + 1))).1
         };
-        let (from, to, reason) = (&**from, &**to, record::reason_of(reason));
+        let from = &**from;
+        let to = &**to;
+        let reason = record::reason_of(reason);
         if count <= WARNINGS_A_SECOND {
             tracing::warn!(from, to, reason, cause, request_id, "failover");
         } else {

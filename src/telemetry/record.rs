@@ -60,7 +60,7 @@ impl Record {
         &mut self.history[last]
     }
 
-    pub fn note_request(&mut self, request: &Finished, now: Duration) {
+    pub fn record_request(&mut self, request: &Finished, now: Duration) {
         *match request.ending {
             Ending::Answered => &mut self.requests.answered,
             Ending::Rescued => &mut self.requests.rescued,
@@ -73,7 +73,9 @@ impl Record {
         self.queued.add(request.queued);
         let slice = self.slice(now);
         slice.lost += u64::from(request.ending == Ending::Lost);
-        request.provider.inspect(|provider| *slice.answered.entry(Arc::clone(provider)).or_default() += 1);
+        if let Some(provider) = request.provider {
+            *slice.answered.entry(provider.clone()).or_default() += 1;
+        }
         if matches!(request.ending, Ending::Rescued | Ending::Lost) && !request.attempts.is_empty() {
             self.incidents.truncate(INCIDENTS - 1);
             self.incidents.push_front(Incident {
@@ -84,7 +86,7 @@ impl Record {
         }
     }
 
-    pub fn note(&mut self, event: &Event, now: Duration) {
+    pub fn record_event(&mut self, event: &Event, now: Duration) {
         match event {
             Event::Failover { from, to, reason } => {
                 *self.failovers.entry((from.clone(), to.clone(), reason_of(*reason))).or_default() += 1
@@ -103,7 +105,8 @@ impl Record {
 
     pub fn fill_in(&mut self, status: &mut Status, now: Duration) {
         self.slice(now);
-        (status.requests, status.history, status.incidents) =
-            (self.requests, self.history.clone().into(), self.incidents.clone().into());
+        status.requests = self.requests;
+        status.history = self.history.clone().into();
+        status.incidents = self.incidents.clone().into();
     }
 }

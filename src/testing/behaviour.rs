@@ -24,7 +24,7 @@ pub struct Behaviour {
     pub(super) pace: Duration,
     pub(super) is_byte_by_byte: bool,
     /// How it breaks off, and after how many words or events.
-    break_off: Option<(usize, Ending)>,
+    break_off: Option<(usize, AfterBody)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -35,12 +35,12 @@ enum Content {
     ToolCall(ToolCall),
     Body(u16, Bytes),
     Events(Vec<Bytes>),
-    Wire(Vec<Bytes>, Ending),
+    Wire(Vec<Bytes>, AfterBody),
 }
 
 /// What follows the last byte written.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Ending {
+pub(super) enum AfterBody {
     KeepAlive,
     Close,
     Hang,
@@ -74,7 +74,7 @@ impl Behaviour {
         )
     }
 
-    /// Answers 429 with a hint to stay away this long.
+    /// Answers 429 with this `Retry-After`.
     pub fn throttle(retry_after: Duration) -> Self {
         Self::error(429, "rate limit reached").header("retry-after-ms", retry_after.as_millis().to_string())
     }
@@ -91,17 +91,17 @@ impl Behaviour {
 
     /// Writes these pieces to the socket as they are, status line and all.
     pub fn wire(pieces: impl IntoIterator<Item = impl Into<Bytes>>) -> Self {
-        Self::of(Content::Wire(pieces.into_iter().map(Into::into).collect(), Ending::KeepAlive))
+        Self::of(Content::Wire(pieces.into_iter().map(Into::into).collect(), AfterBody::KeepAlive))
     }
 
     /// Takes the request and says nothing, for ever.
     pub fn hang() -> Self {
-        Self::of(Content::Wire(Vec::new(), Ending::Hang))
+        Self::of(Content::Wire(Vec::new(), AfterBody::Hang))
     }
 
     /// Takes the request and closes the connection.
     pub fn disconnect() -> Self {
-        Self::of(Content::Wire(Vec::new(), Ending::Close))
+        Self::of(Content::Wire(Vec::new(), AfterBody::Close))
     }
 
     /// Adds a response header.
@@ -132,16 +132,16 @@ impl Behaviour {
 
     /// Closes the connection after this many words, chunks or pieces. A plain reply is cut in half.
     pub fn cut_after(self, count: usize) -> Self {
-        Self { break_off: Some((count, Ending::Close)), ..self }
+        Self { break_off: Some((count, AfterBody::Close)), ..self }
     }
 
     /// Falls silent after this many words, chunks or pieces. A plain reply stops halfway.
     pub fn hang_after(self, count: usize) -> Self {
-        Self { break_off: Some((count, Ending::Hang)), ..self }
+        Self { break_off: Some((count, AfterBody::Hang)), ..self }
     }
 
     /// The writes that answer `request`.
-    pub(super) fn render(&self, request: &Received, greeting: &str) -> (Vec<Bytes>, Ending) {
+    pub(super) fn render(&self, request: &Received, greeting: &str) -> (Vec<Bytes>, AfterBody) {
         let words = |text: &str| text.split_inclusive(' ').map(|word| Delta::Text(word.into())).collect();
         match &self.content {
             Content::Wire(pieces, ending) => self.broken_off(pieces.clone(), 0, *ending),
@@ -160,7 +160,7 @@ impl Behaviour {
         }
     }
 
-    fn completion(&self, request: &Received, content: Vec<Delta>, finish: FinishReason) -> (Vec<Bytes>, Ending) {
+    fn completion(&self, request: &Received, content: Vec<Delta>, finish: FinishReason) -> (Vec<Bytes>, AfterBody) {
         let asked = Object::parse(request.body.clone()).unwrap_or_default();
         let usage = self.usage.unwrap_or(Usage::new(request.body.len() as u64 / 4, content.len() as u64));
         let start = Delta::Start { id: "fake-1".into(), model: asked.get("model").unwrap_or_default() };
@@ -189,22 +189,22 @@ impl Behaviour {
         format!("HTTP/1.1 {status} Fake\r\n{kind}{own}{framing}\r\n\r\n")
     }
 
-    fn plain(&self, status: u16, body: Bytes) -> (Vec<Bytes>, Ending) {
+    fn plain(&self, status: u16, body: Bytes) -> (Vec<Bytes>, AfterBody) {
         let head = self.head(status, "application/json", &format!("content-length: {}", body.len()));
         let (sent, ending) =
-            self.break_off.map_or((body.len(), Ending::KeepAlive), |(_, ending)| (body.len() / 2, ending));
+            self.break_off.map_or((body.len(), AfterBody::KeepAlive), |(_, ending)| (body.len() / 2, ending));
         (vec![[head.as_bytes(), &body[..sent]].concat().into()], ending)
     }
 
     /// The first `opening` events hold no words.
-    fn stream(&self, events: Vec<Bytes>, opening: usize) -> (Vec<Bytes>, Ending) {
+    fn stream(&self, events: Vec<Bytes>, opening: usize) -> (Vec<Bytes>, AfterBody) {
         let chunk = |data: &[u8]| Bytes::from([format!("{:x}\r\n", data.len()).as_bytes(), data, b"\r\n"].concat());
         let head = Bytes::from(self.head(200, "text/event-stream", "transfer-encoding: chunked"));
         let writes = [head].into_iter().chain(events.iter().map(|event| chunk(event))).chain([chunk(b"")]);
-        self.broken_off(writes.collect(), 1 + opening, Ending::KeepAlive)
+        self.broken_off(writes.collect(), 1 + opening, AfterBody::KeepAlive)
     }
 
-    fn broken_off(&self, mut writes: Vec<Bytes>, uncounted: usize, ending: Ending) -> (Vec<Bytes>, Ending) {
+    fn broken_off(&self, mut writes: Vec<Bytes>, uncounted: usize, ending: AfterBody) -> (Vec<Bytes>, AfterBody) {
         let Some((count, ending)) = self.break_off else { return (writes, ending) };
         writes.truncate(uncounted.saturating_add(count));
         (writes, ending)

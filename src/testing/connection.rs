@@ -9,10 +9,11 @@ use std::{
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{Behaviour, Received, Script, behaviour::Ending};
+use super::{Behaviour, Received, Script, behaviour::AfterBody};
 
 pub(crate) async fn serve(connection: impl AsyncRead + AsyncWrite, script: Arc<Script>) {
-    let ((mut reader, mut writer), mut buffer) = (tokio::io::split(connection), BytesMut::new());
+    let (mut reader, mut writer) = tokio::io::split(connection);
+    let mut buffer = BytesMut::new();
     while let Ok(request) = read_request(&mut reader, &mut buffer).await {
         let behaviour = script.receive(&request);
         let (writes, ending) = behaviour.render(&request, &script.greeting);
@@ -22,7 +23,7 @@ pub(crate) async fn serve(connection: impl AsyncRead + AsyncWrite, script: Arc<S
             _ = reader.read_buf(&mut buffer) => false,
         };
         request.is_cancelled.store(!is_whole, SeqCst);
-        if !is_whole || ending == Ending::Close {
+        if !is_whole || ending == AfterBody::Close {
             return;
         }
     }
@@ -45,8 +46,8 @@ async fn read_request(reader: &mut (impl AsyncRead + Unpin), buffer: &mut BytesM
         fill(buffer).await?;
     }
     // Copied, or each remembered request would pin a whole read buffer.
-    (request.body, request.at) =
-        (Bytes::copy_from_slice(&buffer.split_to(length)), tokio::time::Instant::now().into_std());
+    request.body = Bytes::copy_from_slice(&buffer.split_to(length));
+    request.at = tokio::time::Instant::now().into_std();
     Ok(request)
 }
 
@@ -73,7 +74,7 @@ async fn write(
     writer: &mut (impl AsyncWrite + Unpin),
     behaviour: &Behaviour,
     writes: Vec<Bytes>,
-    ending: Ending,
+    ending: AfterBody,
 ) -> io::Result<()> {
     pause(behaviour.delay).await;
     let last = writes.len().saturating_sub(1);
@@ -84,11 +85,11 @@ async fn write(
                 pause(Duration::from_micros(100)).await;
             }
         }
-        if index < last || ending == Ending::Close {
+        if index < last || ending == AfterBody::Close {
             pause(behaviour.pace).await;
         }
     }
-    if ending == Ending::Hang { std::future::pending().await } else { Ok(()) }
+    if ending == AfterBody::Hang { std::future::pending().await } else { Ok(()) }
 }
 
 async fn pause(time: Duration) {

@@ -54,8 +54,10 @@ impl FakeProvider {
     }
 
     fn listen(&self) -> io::Result<SocketAddr> {
-        let (address, script) = (self.address, self.script.clone());
-        let ((stop, stopped), (listening, bound)) = (oneshot::channel(), mpsc::channel());
+        let address = self.address;
+        let script = self.script.clone();
+        let (stop, stopped) = oneshot::channel();
+        let (listening, bound) = mpsc::channel();
         let thread = thread::Builder::new().name("fake-provider".into()).spawn(move || {
             let served = tokio::runtime::Builder::new_current_thread()
                 .enable_all()

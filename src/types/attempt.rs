@@ -1,4 +1,4 @@
-//! One call to one provider, and how it was judged.
+//! One attempt at one provider, and its verdict.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cost, Usage, format_duration, seconds};
 
-/// The judgement of one attempt. It decides what happens to both the request and the provider.
+/// The classification of one attempt. It decides what happens to both the request and the provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
@@ -14,7 +14,7 @@ pub enum Verdict {
     Success,
     /// The provider or the network failed. The request goes on, and the breaker counts it.
     Fault,
-    /// The provider asked for a pause. The request goes on, and the model rests.
+    /// The provider is throttling. The request goes on, and the model gets a cooldown.
     Throttled,
     /// A bad key, no credit or an unknown model. The request goes on, and the account or model is out.
     Unusable,
@@ -61,17 +61,17 @@ impl fmt::Display for Verdict {
     }
 }
 
-/// Why a call was made.
+/// Why an attempt was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
-    /// The first call for a request.
+    /// The first attempt for a request.
     First,
-    /// A call after an earlier one failed, at any provider.
+    /// An attempt after an earlier one failed, at any provider.
     Retry,
-    /// A call beside an earlier one that was stalled or late.
+    /// An attempt beside an earlier one that was stalled or late.
     Race,
-    /// A call of our own, to see whether a provider is alive.
+    /// A request of our own, to see whether a provider is alive.
     Probe,
 }
 
@@ -98,7 +98,7 @@ pub enum Priority {
     Background,
 }
 
-/// One call to one provider.
+/// One HTTP request to one provider.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Attempt {
@@ -106,9 +106,9 @@ pub struct Attempt {
     pub provider: Arc<str>,
     /// The provider's own name for the model.
     pub model: Arc<str>,
-    /// Why the call was made.
+    /// Why it was made.
     pub purpose: Purpose,
-    /// How it was judged.
+    /// Its verdict.
     pub verdict: Verdict,
     /// The HTTP status, if one came.
     pub status: Option<u16>,

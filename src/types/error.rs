@@ -26,7 +26,7 @@ pub enum ErrorKind {
     Unavailable,
     /// The deadline passed before an answer began.
     Deadline,
-    /// A request that can act failed after it was sent. It was not repeated, and may have acted.
+    /// A request with side effects failed after it was sent. It was not retried, and may have run.
     OutcomeUnknown,
     /// A stream broke off after content had been delivered.
     Cut,
@@ -59,7 +59,7 @@ impl ErrorKind {
     }
 }
 
-/// Why a request got no answer. Match on [`kind`](Self::kind); print it for the whole story.
+/// Why a request got no answer. Match on [`kind`](Self::kind); print it for every attempt.
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
@@ -77,7 +77,9 @@ struct Details {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, headline: impl Into<String>) -> Self {
-        let (headline, attempts, notes) = (headline.into(), Vec::new(), Vec::new());
+        let headline = headline.into();
+        let attempts = Vec::new();
+        let notes = Vec::new();
         Self(Box::new(Details {
             kind,
             headline,
@@ -103,7 +105,9 @@ impl Error {
 
     /// The same attempts and notes, as another kind of error.
     pub(crate) fn with_headline(mut self, kind: ErrorKind, headline: String) -> Self {
-        (self.0.kind, self.0.headline, self.0.rejection) = (kind, headline, None);
+        self.0.kind = kind;
+        self.0.headline = headline;
+        self.0.rejection = None;
         self
     }
 
@@ -149,7 +153,7 @@ impl Error {
         self.0.kind
     }
 
-    /// Every call that was made, in the order in which they ended.
+    /// Every attempt that was made, in the order in which they ended.
     pub fn attempts(&self) -> &[Attempt] {
         &self.0.attempts
     }
@@ -189,7 +193,7 @@ impl fmt::Display for Error {
     }
 }
 
-// `main` and `unwrap` print this form, so it tells the story too.
+// `main` and `unwrap` print this form, so it lists the attempts too.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.0.kind)

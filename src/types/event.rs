@@ -16,12 +16,12 @@ pub enum Event {
         provider: Option<Arc<str>>,
         /// The kind of its error.
         error: Option<ErrorKind>,
-        /// Every call that was made.
+        /// Every attempt that was made.
         attempts: Vec<Attempt>,
         /// From its arrival to its end.
         duration: Duration,
     },
-    /// A request's call has failed in any way, throttling included.
+    /// A request's attempt has failed in any way, throttling included.
     AttemptFailed(Attempt),
     /// A request has gone on to another provider.
     Failover {
@@ -32,13 +32,13 @@ pub enum Event {
         /// The verdict on the first; `None` for a race.
         reason: Option<Verdict>,
     },
-    /// A provider has asked for a pause.
+    /// A provider is throttling.
     Throttled {
         /// The provider.
         provider: Arc<str>,
         /// Its model.
         model: Arc<str>,
-        /// How long it asked for, if it said.
+        /// Its `Retry-After`, if it gave one.
         hint: Option<Duration>,
     },
     /// A provider's health or breaker has changed.
@@ -52,7 +52,7 @@ pub enum Event {
         /// Why it is not healthy.
         reason: Option<String>,
     },
-    /// A model has been judged to hang.
+    /// A model hangs.
     Stalled {
         /// The provider.
         provider: Arc<str>,
@@ -83,9 +83,9 @@ impl actix::Message for Event {
 /// How a request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// Its first call, or a fresh copy, answered it.
+    /// Its first attempt, or a fresh cached answer, answered it.
     Answered,
-    /// It was answered after a call had failed or stalled, or by a stale copy.
+    /// It was answered after an attempt had failed or stalled, or by a stale cached answer.
     Rescued,
     /// It was at fault itself.
     Rejected,

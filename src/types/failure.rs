@@ -140,7 +140,7 @@ impl Failure {
     }
 
     /// Whether the provider refused the request for its form, which another provider may not mind.
-    pub fn is_refusal(&self) -> bool {
+    pub fn is_rejection(&self) -> bool {
         matches!(self.class, Some(ErrorClass::BadRequest | ErrorClass::Unsupported))
     }
 

@@ -21,7 +21,7 @@ pub enum JobState {
     Cancelled,
     /// Nobody answered it in time.
     Expired,
-    /// It can act and may have done so, so it was not repeated.
+    /// It has side effects and may have run, so it was not repeated.
     OutcomeUnknown,
 }
 

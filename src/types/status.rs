@@ -78,9 +78,9 @@ pub struct Status {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Requests {
-    /// By their first call, or by a fresh copy.
+    /// By their first attempt, or by a fresh cached answer.
     pub answered: u64,
-    /// Answered after a call had failed or stalled, or by a stale copy.
+    /// Answered after an attempt had failed or stalled, or by a stale cached answer.
     pub rescued: u64,
     /// At fault themselves.
     pub rejected: u64,
@@ -137,7 +137,7 @@ pub struct Vitals {
     /// The time until an open breaker is probed.
     #[serde(rename = "next_probe_seconds", serialize_with = "seconds")]
     pub next_probe: Option<Duration>,
-    /// How much longer it rests after throttling.
+    /// What is left of its cooldown after throttling.
     #[serde(rename = "cooldown_seconds", serialize_with = "seconds")]
     pub cooldown: Option<Duration>,
     /// Calls made for requests since the start, by verdict. Probes are left out.
@@ -168,13 +168,13 @@ impl Vitals {
     }
 }
 
-/// How this router stands with Redis.
+/// This process's connection to Redis.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct RedisStatus {
     /// If not, it keeps to one of `routers` equal shares of each limit and budget.
     pub is_sharing: bool,
-    /// The routers last seen with the same prefix, this one included.
+    /// The processes last seen with the same prefix, this one included.
     pub routers: u64,
     /// Why it is not sharing.
     pub trouble: Option<String>,

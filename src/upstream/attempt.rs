@@ -172,7 +172,7 @@ impl Encoding {
                 failure.verdict = Verdict::CannotServe;
             }
             if failure.verdict != Verdict::Fault {
-                failure.body = Some(protocol::refusal_body(self.request.api, outgoing.api, &failure));
+                failure.body = Some(protocol::rejection_body(self.request.api, outgoing.api, &failure));
             }
         }
         // A provider ought to know every model that its settings list.

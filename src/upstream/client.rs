@@ -26,10 +26,10 @@ use super::{
 };
 use crate::{
     blocking,
-    config::{Key, ProviderSettings},
+    config::{KeySource, ProviderSettings},
     store::MemoryPermit,
     types::{Api, Delivery, Failure, Protocol, Scope, Verdict, one_line},
-    wire::{Head, Idempotency, Redactor, classify_refusal},
+    wire::{Head, Idempotency, Redactor, classify_error},
 };
 
 /// Below the minute after which most load balancers close an idle connection.
@@ -125,7 +125,7 @@ impl Client {
             if head.is_ok() {
                 Ok(response.redactor.answer(body))
             } else {
-                Err(classify_refusal(&head, body, &response.redactor))
+                Err(classify_error(&head, body, &response.redactor))
             }
         };
         timeout(PASSTHROUGH_TIMEOUT, running)
@@ -174,15 +174,16 @@ impl Client {
         });
         self.was_used.set(true);
         if let Some(source) =
-            provider.key.as_ref().filter(|source| pool.key.is_none() || !matches!(source, Key::Fixed(_)))
+            provider.key.as_ref().filter(|source| pool.key.is_none() || !matches!(source, KeySource::Fixed(_)))
         {
             let unusable = |why| {
                 Failure::new(Verdict::Unusable, Delivery::Unsent, format!("the key {why}")).within(Scope::Account)
             };
             let key = source.current().map_err(unusable)?;
             if pool.key.as_ref().is_none_or(|old| old.expose_secret() != key.expose_secret()) {
-                (pool.redactor, pool.key, pool.prepared) =
-                    (Redactor::new(key.expose_secret()).into(), Some(key), Vec::new());
+                pool.redactor = Redactor::new(key.expose_secret()).into();
+                pool.key = Some(key);
+                pool.prepared = Vec::new();
             }
         }
         let request = match to {
@@ -217,8 +218,8 @@ impl Pool {
         .insert_header((header::ACCEPT_ENCODING, "identity"));
         let mut key_header = provider.preset.key_header;
         if provider.protocol == Protocol::Anthropic {
-            (request, key_header) =
-                (request.insert_header(("anthropic-version", ANTHROPIC_VERSION)), Some("x-api-key"));
+            request = request.insert_header(("anthropic-version", ANTHROPIC_VERSION));
+            key_header = Some("x-api-key");
         }
         request = match (self.key.as_ref().map(ExposeSecret::expose_secret), key_header) {
             // A JSON Web Token, such as Entra's, is a bearer token everywhere.

@@ -144,7 +144,8 @@ async fn tunnel(tcp: &mut TcpStream, proxy: &Proxy, url: &BaseUrl) -> io::Result
 }
 
 async fn first_to_connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let (mut untried, mut connecting) = (addresses.into_iter(), FuturesUnordered::new());
+    let mut untried = addresses.into_iter();
+    let mut connecting = FuturesUnordered::new();
     let mut failures = Vec::new();
     loop {
         connecting.extend(untried.next().map(TcpStream::connect));

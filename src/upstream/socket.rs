@@ -63,7 +63,8 @@ impl Socket {
     }
 
     fn final_response_began(&mut self) {
-        (self.asked_at, self.may_be_stale) = (None, true);
+        self.asked_at = None;
+        self.may_be_stale = true;
     }
 }
 

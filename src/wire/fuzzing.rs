@@ -67,7 +67,8 @@ pub fn splice(data: &[u8]) {
 
 /// The reader, what it passed on, and whether it found a fault.
 fn read(api: Api, stream: &[u8], chunk_size: usize) -> (StreamReader, Vec<u8>, bool) {
-    let (mut reader, mut runs) = (StreamReader::new(api, 1), Vec::new());
+    let mut reader = StreamReader::new(api, 1);
+    let mut runs = Vec::new();
     let has_failed = stream.chunks(chunk_size).any(|chunk| {
         let chunk = Bytes::copy_from_slice(chunk);
         reader.read(chunk, &mut runs, &Redactor::default(), || SystemTime::UNIX_EPOCH).is_err()
@@ -92,13 +93,15 @@ pub fn events(data: &[u8]) {
     assert!(summaries.iter().all(|summary| !summary.is_error));
     assert_eq!(summaries.iter().filter(|summary| summary.content > 0).count() as u64, whole.progress());
 
-    let (mut by_template, mut by_parsing, mut decoder) = (Vec::new(), Vec::new(), Decoder::new(api));
+    let mut by_template = Vec::new();
+    let mut by_parsing = Vec::new();
+    let mut decoder = Decoder::new(api);
     let is_readable = events.iter().all(|data| decoder.decode(data, &mut by_parsing).is_ok());
     assert_eq!(Decoder::new(api).decode_run(&passed, &mut by_template).is_ok(), is_readable);
     assert!(!is_readable || by_template == by_parsing);
 }
 
-/// Any status, headers and body give a verdict whose text is one line without the key, and a rest of an hour at most.
+/// Any status, headers and body give a verdict whose text is one line without the key, and a cooldown of an hour at most.
 pub fn verdict(data: &[u8]) {
     let [api, a, b, c, rest @ ..] = data else { return };
     let status = [a, b, c].iter().fold(0, |status, digit| status * 10 + u16::from(*digit % 16 % 10));

@@ -17,7 +17,7 @@ mod state;
 mod stored;
 mod stream;
 
-pub(crate) use classify::{Accepted, Head, classify_refusal, classify_reply, quota_cooldown};
+pub(crate) use classify::{Accepted, Head, classify_error, classify_reply, quota_cooldown};
 pub(crate) use json::{Edit, List, Object, extended, to_json};
 pub(crate) use outgoing::{Outgoing, Recipient, diagnose};
 pub(crate) use protocol::{Answer, AnswerOptions, Billing, Decoder, Delta, chat};

@@ -31,7 +31,8 @@ impl Redactor {
 
     fn without(&self, shortest: usize, bytes: Bytes) -> Bytes {
         self.spellings.iter().filter(|key| key.needle().len() >= shortest).fold(bytes, |bytes, key| {
-            let (mut clean, mut copied) = (Vec::new(), 0);
+            let mut clean = Vec::new();
+            let mut copied = 0;
             for start in key.find_iter(&bytes) {
                 clean.extend_from_slice(&bytes[copied..start]);
                 clean.extend_from_slice(b"[redacted]");

@@ -193,13 +193,16 @@ impl Request {
 /// A token for every four bytes, except that inline data counts as an image.
 pub(super) fn estimate_tokens(body: &[u8]) -> u64 {
     let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/-_\\".contains(byte);
-    let (mut text, mut images, mut counted) = (0, 0, 0);
+    let mut text = 0;
+    let mut images = 0;
+    let mut counted = 0;
     // Both `data:TYPE;base64,...` and `"data": "..."` are well into their payload after this many bytes.
     while let Some(start) = DATA.find(&body[counted..]).map(|start| counted + start + DATA.needle().len()) {
-        (text, counted) = (text + start - counted, start);
+        text = text + start - counted;
+        counted = start;
         if body.get(start + 96..start + 512).is_some_and(|sample| sample.iter().all(is_base64)) {
-            (images, counted) =
-                (images + 1, memchr::memchr(b'"', &body[start + 96..]).map_or(body.len(), |end| start + 96 + end));
+            images = images + 1;
+            counted = memchr::memchr(b'"', &body[start + 96..]).map_or(body.len(), |end| start + 96 + end);
         }
     }
     (text + body.len() - counted).div_ceil(4) as u64 + images * TOKENS_PER_IMAGE

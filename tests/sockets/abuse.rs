@@ -150,7 +150,8 @@ async fn a_provider_that_never_ends_is_hung_up_on_and_another_answers() {
         (STREAMED, gzipped(EVENTS), gzip_block.clone(), 256),
         (STREAMED, format!("{EVENTS}\r\n").into(), empty_events.into(), 256),
     ] {
-        let ((table, serving), backup) = (endless(opening, filler), FakeProvider::start("backup").unwrap());
+        let (table, serving) = endless(opening, filler);
+        let backup = FakeProvider::start("backup").unwrap();
         let gateway = gateway(&(table + &provider(&backup, "")));
         let response = exchange(gateway.1, &post(request)).await;
         assert!(response.contains("backup\"") && peak_mib(&gateway) < most_mib, "{} MiB", peak_mib(&gateway));
@@ -164,7 +165,8 @@ async fn a_caller_who_never_reads_holds_little_and_is_let_go() {
     let (table, serving) = endless(format!("{EVENTS}\r\n").into(), event.into());
     let gateway = gateway(&format!("[timeouts]\nidle = '1s'\n{table}"));
     http(gateway.1, "/healthz", &[], "").await;
-    let (usual, _socket) = (gateway.descriptors(), sent(gateway.1, &post(STREAMED)).await);
+    let usual = gateway.descriptors();
+    let _socket = sent(gateway.1, &post(STREAMED)).await;
     eventually("the provider is hung up on", async || serving.is_finished()).await;
     eventually("the caller is too", async || gateway.descriptors() <= usual).await;
     assert!(peak_mib(&gateway) < 64, "{} MiB", peak_mib(&gateway));

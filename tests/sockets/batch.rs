@@ -67,7 +67,8 @@ fn both_forms_are_answered_and_a_bad_line_gets_an_error_with_its_number() {
 fn it_resumes_its_own_output_and_touches_no_other_file() {
     let fake = echoing();
     let folder = folder_for(&fake, "");
-    let (input, output) = (folder.path().join("in.jsonl"), folder.path().join("out.jsonl"));
+    let input = folder.path().join("in.jsonl");
+    let output = folder.path().join("out.jsonl");
     let requests = format!("{}\n{}\n", request("one"), request("two"));
     fs::write(&input, &requests).unwrap();
     for foreign in ["my notes", "{\"a\":1}\n", &requests] {
@@ -88,7 +89,8 @@ fn it_resumes_its_own_output_and_touches_no_other_file() {
 /// `BATCH_LINES=100000` runs it at full size.
 #[actix_rt::test]
 async fn killed_five_times_it_gives_each_line_exactly_once() {
-    let (fake, count) = (echoing(), std::env::var("BATCH_LINES").map_or(3000, |count| count.parse().unwrap()));
+    let fake = echoing();
+    let count = std::env::var("BATCH_LINES").map_or(3000, |count| count.parse().unwrap());
     let folder = folder_for(&fake, "");
     fs::write(
         folder.path().join("in.jsonl"),
@@ -115,7 +117,8 @@ async fn killed_five_times_it_gives_each_line_exactly_once() {
 fn a_whole_answer_without_its_line_end_is_kept_and_a_changing_input_stops_the_run() {
     let fake = echoing();
     let folder = folder_for(&fake, "");
-    let (input, output) = (folder.path().join("in.jsonl"), folder.path().join("out.jsonl"));
+    let input = folder.path().join("in.jsonl");
+    let output = folder.path().join("out.jsonl");
     fs::write(&input, format!("{}\n{}\n", request("one"), request("two"))).unwrap();
     assert_eq!(outcome(folder.path(), &BATCH).0, 0);
     fs::write(&output, fs::read_to_string(&output).unwrap().lines().next().unwrap()).unwrap();

@@ -31,7 +31,8 @@ impl Response {
 
 /// A POST, or a GET if there is no body.
 pub async fn http(address: SocketAddr, path: &str, headers: &[(&str, &str)], body: &str) -> Response {
-    let (client, url) = (awc::Client::builder().disable_timeout().finish(), format!("http://{address}{path}"));
+    let client = awc::Client::builder().disable_timeout().finish();
+    let url = format!("http://{address}{path}");
     let request = if body.is_empty() { client.get(url) } else { client.post(url) };
     let request = headers.iter().fold(request.force_close(), |request, header| request.insert_header(*header));
     let mut response = request.send_body(body.to_owned()).await.unwrap();
@@ -86,7 +87,8 @@ async fn a_stream_hides_usage_that_was_not_asked_for_and_ends_in_an_error_when_c
 async fn each_failure_has_its_status() {
     let pair = Pair::new();
     let mut config = pair.config();
-    (config.retry.max_attempts, config.server.max_body) = (1, 1000);
+    config.retry.max_attempts = 1;
+    config.server.max_body = 1000;
     let at = serve(config).await.address();
     for (behaviour, status, retry_after, should_retry) in [
         (Behaviour::error(422, "roles must alternate"), 422, "", "false"),

@@ -47,12 +47,13 @@ async fn a_built_request_reaches_the_provider_and_a_tool_call_comes_back() {
 #[actix_rt::test]
 async fn only_the_model_and_the_key_change_on_the_way_in_and_nothing_on_the_way_out() {
     let pair = Pair::new();
-    let (body, answer) =
-        (r#"{ "n":1.50, "model" : "chat", "x":{"model":"chat"} }"#, "{\"z\":1e99,\n\"choices\":[{\"message\":{}}]}");
+    let body = r#"{ "n":1.50, "model" : "chat", "x":{"model":"chat"} }"#;
+    let answer = "{\"z\":1e99,\n\"choices\":[{\"message\":{}}]}";
     pair.primary.set(Behaviour::error(500, "down"));
     pair.backup.set(Behaviour::body(200, answer));
     let reply = pair.router().send(Complete::from_json(body)).await.unwrap().unwrap();
-    let (first, second) = (&pair.primary.requests()[0], &pair.backup.requests()[0]);
+    let first = &pair.primary.requests()[0];
+    let second = &pair.backup.requests()[0];
     assert_eq!((&second.body, reply.bytes()), (&body.replacen("chat", "small", 1).into(), &answer.into()));
     assert_eq!(
         (first.header("authorization"), second.header("authorization")),
@@ -75,7 +76,7 @@ async fn a_stream_that_fails_before_content_is_replaced_unseen() {
         pair.primary.set(failing);
         let (text, reply) = stream(&pair.router(), hello()).await;
         assert_eq!(
-            (&*text, story(reply.unwrap().attempts())),
+            (&*text, verdicts(reply.unwrap().attempts())),
             ("Hello from backup", "primary:fault backup:success".into())
         );
     }

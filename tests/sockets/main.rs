@@ -65,7 +65,8 @@ async fn ask(router: &Addr<Router>) -> Reply {
 
 /// A stream's text, and its end.
 async fn stream(router: &Addr<Router>, request: Complete) -> (String, Result<Reply, Error>) {
-    let (mut stream, mut text) = (router.send(request.stream()).await.unwrap().unwrap(), String::new());
+    let mut stream = router.send(request.stream()).await.unwrap().unwrap();
+    let mut text = String::new();
     loop {
         match stream.next().await.expect("a stream ends in a finish or an error") {
             Ok(StreamEvent::Text(more)) => text += &more,
@@ -77,6 +78,6 @@ async fn stream(router: &Addr<Router>, request: Complete) -> (String, Result<Rep
 }
 
 /// Attempts in short, such as `primary:fault backup:success`.
-fn story(attempts: &[Attempt]) -> String {
+fn verdicts(attempts: &[Attempt]) -> String {
     attempts.iter().map(|attempt| format!("{}:{}", attempt.provider, attempt.verdict)).collect::<Vec<_>>().join(" ")
 }

@@ -13,13 +13,15 @@ use super::{
 #[actix_rt::test]
 async fn admin_is_off_without_its_own_key_and_the_page_asks_for_the_callers() {
     let pair = Pair::new();
-    let (drain, admin, caller) =
-        ("/admin/providers/primary/drain", [("x-api-key", "admin")], [("x-api-key", "caller")]);
+    let drain = "/admin/providers/primary/drain";
+    let admin = [("x-api-key", "admin")];
+    let caller = [("x-api-key", "caller")];
     assert_eq!(http(serve(pair.config()).await.address(), drain, &admin, "{}").await.status, 404);
 
     let mut config =
         pair.config().variables([("ADMIN_KEY".into(), "admin".into()), ("CALLER_KEY".into(), "caller".into())]);
-    (config.server.admin_key_env, config.server.api_key_env) = (Some("ADMIN_KEY".into()), Some("CALLER_KEY".into()));
+    config.server.admin_key_env = Some("ADMIN_KEY".into());
+    config.server.api_key_env = Some("CALLER_KEY".into());
     let at = serve(config).await.address();
     assert_eq!([http(at, drain, &caller, "{}").await.status, http(at, CHAT, &admin, PLAIN).await.status], [401, 401]);
     assert_eq!(http(at, drain, &admin, "{}").await.status, 204);
@@ -63,7 +65,8 @@ async fn the_file_is_reloaded_on_sighup_or_over_http_unless_it_is_broken() {
 
 #[test]
 fn init_writes_a_file_that_ask_can_use_and_the_answer_cannot_steer_the_terminal() {
-    let (fake, folder) = (FakeProvider::start("a").unwrap(), tempfile::tempdir().unwrap());
+    let fake = FakeProvider::start("a").unwrap();
+    let folder = tempfile::tempdir().unwrap();
     fake.respond_with(|call| {
         if call.is_ping() {
             Behaviour::body(200, r#"{"data":[{"id":"smol"}]}"#)

@@ -15,7 +15,7 @@ async fn a_cap_is_clipped_to_the_limit_that_a_refusal_names_and_stays_clipped() 
     let router = pair.router();
     for expected in ["primary:cannot_serve primary:success", "primary:success"] {
         let reply = router.send(hello().max_tokens(50_000)).await.unwrap().unwrap();
-        assert_eq!(story(reply.attempts()), expected);
+        assert_eq!(verdicts(reply.attempts()), expected);
         assert_eq!(reply.attempts().last().unwrap().left_out, ["max_tokens above 4096"]);
     }
 }
@@ -44,7 +44,7 @@ async fn after_two_refusals_the_caller_gets_the_first_and_no_breaker_moves() {
     for _ in 0..8 {
         let error = router.send(hello()).await.unwrap().unwrap_err();
         assert_eq!(error.http_status(), 422);
-        assert_eq!(story(error.attempts()), "primary:callers_fault backup:callers_fault");
+        assert_eq!(verdicts(error.attempts()), "primary:callers_fault backup:callers_fault");
     }
     let status = router.send(GetStatus).await.unwrap();
     assert!(status.providers.iter().all(|provider| provider.health == Health::Healthy));
@@ -68,7 +68,8 @@ async fn a_model_that_refuses_all_that_another_accepts_is_taken_out() {
     let pair = Pair::new();
     pair.primary.set(Behaviour::error(400, "this deployment is being rebuilt"));
     let router = pair.router();
-    eventually("the primary is passed over", async || story(ask(&router).await.attempts()) == "backup:success").await;
+    eventually("the primary is passed over", async || verdicts(ask(&router).await.attempts()) == "backup:success")
+        .await;
     pair.primary.set(Behaviour::healthy());
     eventually("the primary is back", async || ask(&router).await.provider() == "primary").await;
 }
@@ -81,7 +82,7 @@ async fn a_missing_responses_endpoint_is_learned_and_is_no_fault() {
     for expected in ["primary:cannot_serve primary:success", "primary:success"] {
         let request = Complete::from_responses_json(r#"{"model":"chat","input":"Hi"}"#);
         let reply = router.send(request).await.unwrap().unwrap();
-        assert_eq!(story(reply.attempts()), expected);
+        assert_eq!(verdicts(reply.attempts()), expected);
         assert_eq!(reply.text(), "Hello from primary");
     }
     assert_eq!(pair.primary.requests()[2].path, "/v1/chat/completions");

@@ -6,8 +6,10 @@ use super::*;
 
 #[actix_rt::test]
 async fn only_a_trusted_certificate_for_the_right_name_is_accepted() {
-    let (pair, folder) = (Pair::new(), tempfile::tempdir().unwrap());
-    let (right, misnamed) = (tls_front(&pair.primary, "localhost").await, tls_front(&pair.primary, "other.test").await);
+    let pair = Pair::new();
+    let folder = tempfile::tempdir().unwrap();
+    let right = tls_front(&pair.primary, "localhost").await;
+    let misnamed = tls_front(&pair.primary, "other.test").await;
     for (port, trusted, expected) in
         [(right.0, &right.1, "primary"), (right.0, &misnamed.1, "backup"), (misnamed.0, &misnamed.1, "backup")]
     {

@@ -28,10 +28,11 @@ async fn an_interim_response_never_hands_one_caller_anothers_answer() {
 
 #[actix_rt::test]
 async fn a_redirect_is_a_fault_and_takes_the_key_nowhere() {
-    let (pair, elsewhere) = (Pair::new(), FakeProvider::start("elsewhere").unwrap());
+    let pair = Pair::new();
+    let elsewhere = FakeProvider::start("elsewhere").unwrap();
     for status in [302, 307] {
         pair.primary.set(Behaviour::body(status, "").header("location", elsewhere.url() + "/chat/completions"));
-        assert_eq!(story(ask(&pair.router()).await.attempts()), "primary:fault backup:success");
+        assert_eq!(verdicts(ask(&pair.router()).await.attempts()), "primary:fault backup:success");
     }
     assert!(elsewhere.received().is_empty());
 }
@@ -44,7 +45,7 @@ async fn a_truncated_body_is_a_fault_however_it_is_framed() {
     let until_close = format!("HTTP/1.1 200 OK\r\n\r\n{half}");
     for cut in [Behaviour::healthy(), Behaviour::wire([chunked]), Behaviour::wire([until_close])] {
         pair.primary.set(cut.cut_after(1));
-        assert_eq!(story(ask(&pair.router()).await.attempts()), "primary:fault backup:success");
+        assert_eq!(verdicts(ask(&pair.router()).await.attempts()), "primary:fault backup:success");
     }
 }
 
@@ -74,7 +75,7 @@ async fn a_reused_connection_that_closes_is_tried_again_unless_the_request_can_a
     let router = pair.router();
     pair.primary.script([Behaviour::healthy(), Behaviour::disconnect(), Behaviour::healthy(), Behaviour::disconnect()]);
     ask(&router).await;
-    assert_eq!(story(ask(&router).await.attempts()), "primary:success");
+    assert_eq!(verdicts(ask(&router).await.attempts()), "primary:success");
     let error = router.send(hello().field("background", true)).await.unwrap().unwrap_err();
     assert_eq!((error.kind(), pair.primary.requests().len()), (ErrorKind::OutcomeUnknown, 4));
 }

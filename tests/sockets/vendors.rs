@@ -20,10 +20,11 @@ use super::{
 
 /// What a vendor is documented to reject, or to get silently wrong.
 fn objection(vendor: &str, request: &Received) -> Option<&'static str> {
-    let (body, text) = (request.json(), String::from_utf8_lossy(&request.body));
+    let body = request.json();
+    let text = String::from_utf8_lossy(&request.body);
     let has = |names: &[&str]| names.iter().any(|name| body.get(name).is_some());
-    let (call, result) =
-        (&body["messages"][2]["tool_calls"][0], body["messages"][3]["tool_call_id"].as_str().unwrap_or_default());
+    let call = &body["messages"][2]["tool_calls"][0];
+    let result = body["messages"][3]["tool_call_id"].as_str().unwrap_or_default();
     let is = |vendors: &[&str]| vendors.contains(&vendor);
     let key = match vendor {
         "azure" => request.header("api-key"),
@@ -53,7 +54,8 @@ fn objection(vendor: &str, request: &Received) -> Option<&'static str> {
 #[actix_rt::test]
 async fn every_preset_gets_a_foreign_conversation_past_its_vendor() {
     let turn = |id: &str| json!({"role": "assistant", "tool_calls": [{"id": id, "type": "function", "function": {"name": "f", "arguments": "{}"}}]});
-    let (long, mut first) = (format!("fn.now:{}", "0".repeat(39)), turn(&format!("fn.now:{}", "0".repeat(39))));
+    let long = format!("fn.now:{}", "0".repeat(39));
+    let mut first = turn(&format!("fn.now:{}", "0".repeat(39)));
     first["reasoning_content"] = json!("hm");
     let vendors = "openai azure anthropic gemini deepseek openrouter groq mistral xai bedrock vllm llama.cpp ollama";
     for (vendor, cap) in
@@ -91,7 +93,9 @@ async fn a_provider_that_would_lose_meaning_is_passed_over_unasked_and_hints_are
     config.providers[1].set.insert("think".into(), json!({"on": false}));
     let request = hello().field("response_format", json!({"type": "json_schema"})).field("seed", 1);
     let reply = start(config).send(request).await.unwrap().unwrap();
-    let (skipped, used, sent) = (&reply.attempts()[0], &reply.attempts()[1], pair.backup.requests()[0].json());
+    let skipped = &reply.attempts()[0];
+    let used = &reply.attempts()[1];
+    let sent = pair.backup.requests()[0].json();
     assert_eq!(
         (skipped.verdict, skipped.message.as_deref()),
         (Verdict::CannotServe, Some("it cannot take a JSON schema"))
@@ -117,7 +121,8 @@ async fn messages_pass_byte_for_byte_and_come_back_from_another_vendor() {
         Behaviour::error(400, "roles must alternate"),
     ]);
     let answer = http(at, "/v1/messages", &headers, body).await.json();
-    let (first, second) = (&pair.primary.requests()[0], &pair.backup.requests()[0]);
+    let first = &pair.primary.requests()[0];
+    let second = &pair.backup.requests()[0];
     assert_eq!(first.body, body.replace("chat", "big"));
     assert_eq!(
         headers.map(|(name, _)| (first.header(name), second.header(name))),
@@ -168,8 +173,10 @@ async fn anthropics_stream_gives_its_usage_and_a_cut_or_an_unreadable_event_is_a
 
 #[actix_rt::test]
 async fn a_key_from_a_file_or_a_callback_rotates() {
-    let (fake, folder) = (FakeProvider::start("a").unwrap(), tempfile::tempdir().unwrap());
-    let (path, shared) = (folder.path().join("key"), Arc::new(Mutex::new("first".to_owned())));
+    let fake = FakeProvider::start("a").unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("key");
+    let shared = Arc::new(Mutex::new("first".to_owned()));
     std::fs::write(&path, "first\r\n").unwrap();
     let current = shared.clone();
     let providers = [
@@ -192,8 +199,10 @@ async fn a_key_from_a_file_or_a_callback_rotates() {
 
 /// A proxy that wants `user:p@ss`, and the first lines of the requests that it has passed.
 async fn proxy() -> (u16, Arc<Mutex<Vec<String>>>) {
-    let (listener, passed) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(Mutex::new(Vec::new())));
-    let (port, log) = (listener.local_addr().unwrap().port(), passed.clone());
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let passed = Arc::new(Mutex::new(Vec::new()));
+    let port = listener.local_addr().unwrap().port();
+    let log = passed.clone();
     tokio::spawn(async move {
         while let Ok((mut client, _)) = listener.accept().await {
             let mut head = String::new();
@@ -215,10 +224,13 @@ async fn proxy() -> (u16, Arc<Mutex<Vec<String>>>) {
 
 #[actix_rt::test]
 async fn proxies_are_used_as_the_variables_say() {
-    let (pair, (port, passed)) = (Pair::new(), proxy().await);
+    let pair = Pair::new();
+    let (port, passed) = proxy().await;
     let (tls_port, certificate) = tls_front(&pair.primary, "localhost").await;
-    let (right, wrong) = (format!("http://user:p%40ss@127.0.0.1:{port}"), format!("user:wrong@127.0.0.1:{port}"));
-    let (secure, plain) = (format!("https://localhost:{tls_port}/v1"), pair.primary.url());
+    let right = format!("http://user:p%40ss@127.0.0.1:{port}");
+    let wrong = format!("user:wrong@127.0.0.1:{port}");
+    let secure = format!("https://localhost:{tls_port}/v1");
+    let plain = pair.primary.url();
     for (url, variables, status, tunnels) in [
         (&secure, vec![("HTTPS_PROXY", &*right)], 200, 1),
         (&plain, vec![("http_proxy", &*right)], 200, 2),

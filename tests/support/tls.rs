@@ -14,8 +14,8 @@ pub async fn tls_front(fake: &FakeProvider, name: &str) -> (u16, String) {
     let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
     let acceptor =
         tokio_rustls::TlsAcceptor::from(Arc::new(config.with_single_cert(vec![made.cert.der().clone()], key).unwrap()));
-    let (listener, behind) =
-        (TcpListener::bind("127.0.0.1:0").await.unwrap(), fake.url().split('/').nth(2).unwrap().to_owned());
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let behind = fake.url().split('/').nth(2).unwrap().to_owned();
     let port = listener.local_addr().unwrap().port();
     tokio::spawn(async move {
         while let Ok((outer, _)) = listener.accept().await {

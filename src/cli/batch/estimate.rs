@@ -11,7 +11,7 @@ use super::Input;
 use crate::{
     Config, Cost, Error, Totals, Usage,
     api::JobRequest,
-    cli::{Failure, terminal::table},
+    cli::{CommandError, terminal::table},
     config::Settings,
     policy::provider::model::DEFAULT_OUTPUT_TOKENS,
     store::Prices,
@@ -22,8 +22,10 @@ use crate::{
 /// Bad lines beyond this many are only counted.
 const MAX_SHOWN: u64 = 10;
 
-pub(super) fn print(input: &Input, config: Config) -> Result<(), Failure> {
-    let (settings, now, mut bad) = (Arc::new(Settings::new(config)?), Instant::now(), 0);
+pub(super) fn print(input: &Input, config: Config) -> Result<(), CommandError> {
+    let settings = Arc::new(Settings::new(config)?);
+    let now = Instant::now();
+    let mut bad = 0;
     let mut prices: Vec<_> =
         settings.providers.iter().map(|provider| Prices::new(settings.clone(), provider.clone())).collect();
     let mut totals = BTreeMap::<(usize, Arc<str>), Totals>::new();
@@ -39,7 +41,9 @@ pub(super) fn print(input: &Input, config: Config) -> Result<(), Failure> {
             }
             Err(error) => {
                 bad += 1;
-                (bad <= MAX_SHOWN).then(|| eprintln!("line {}: {error}", line.number));
+                if bad <= MAX_SHOWN {
+                    eprintln!("line {}: {error}", line.number);
+                }
             }
         }
     }
@@ -50,7 +54,8 @@ pub(super) fn print(input: &Input, config: Config) -> Result<(), Failure> {
             .to_vec(),
     ];
     for ((provider, model), totals) in &totals {
-        let (provider, usage) = (&settings.providers[*provider], totals.usage);
+        let provider = &settings.providers[*provider];
+        let usage = totals.usage;
         let limits = provider.model_limits.get(&**model).into_iter().chain([&provider.limits]);
         let needs = limits.flat_map(|limits| [(totals.requests, limits.rpm), (usage.total_tokens(), limits.tpm)]);
         let minutes = needs.filter_map(|(needed, limit)| Some(needed as f64 / limit? as f64)).reduce(f64::max);
@@ -67,7 +72,7 @@ pub(super) fn print(input: &Input, config: Config) -> Result<(), Failure> {
         "These are estimates: a token for four bytes in, and each request's cap out ({DEFAULT_OUTPUT_TOKENS} without one)."
     );
     writeln!(io::stdout(), "{}\n{method}", table(&rows, 2))?;
-    (bad == 0).ok_or_else(|| Failure::Other(format!("{bad} of {} lines cannot be sent", input.requests)))
+    (bad == 0).ok_or_else(|| CommandError::Other(format!("{bad} of {} lines cannot be sent", input.requests)))
 }
 
 fn first_choice(settings: &Settings, request: &Request) -> Result<(usize, Arc<str>), Error> {

@@ -10,7 +10,7 @@ use std::{
 use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
 
-use crate::{Error, cli::Failure, store::CacheKey};
+use crate::{Error, cli::CommandError, store::CacheKey};
 
 pub(super) struct Input {
     path: PathBuf,
@@ -40,23 +40,21 @@ fn stamp_of(metadata: &Metadata) -> io::Result<(u64, SystemTime)> {
 }
 
 impl Input {
-    pub fn open(path: &Path, longest_line: usize) -> Result<Self, Failure> {
-        let refused = |why: String| Failure::Usage(format!("`{}` {why}", path.display()));
+    pub fn open(path: &Path, longest_line: usize) -> Result<Self, CommandError> {
+        let refused = |why: String| CommandError::Usage(format!("`{}` {why}", path.display()));
         let unreadable = |error: io::Error| refused(format!("cannot be read: {error}"));
         let metadata = path.metadata().map_err(unreadable)?;
         if !metadata.is_file() {
             return Err(refused("must be a file, because it is read twice".into()));
         }
-        let (mut input, mut digest) = (
-            Self {
-                path: path.into(),
-                longest_line,
-                stamp: stamp_of(&metadata)?,
-                requests: 0,
-                fingerprint: String::new(),
-            },
-            Context::new(&SHA256),
-        );
+        let mut input = Self {
+            path: path.into(),
+            longest_line,
+            stamp: stamp_of(&metadata)?,
+            requests: 0,
+            fingerprint: String::new(),
+        };
+        let mut digest = Context::new(&SHA256);
         for line in input.lines().map_err(unreadable)? {
             let Line { number, text } = line.map_err(unreadable)?;
             let text = text.unwrap_or_default();
@@ -76,7 +74,9 @@ impl Input {
 
     /// The lines that are not blank.
     pub fn lines(&self) -> io::Result<impl Iterator<Item = io::Result<Line>> + use<>> {
-        let (mut reader, mut number, limit) = (BufReader::new(File::open(&self.path)?), 0, self.longest_line);
+        let mut reader = BufReader::new(File::open(&self.path)?);
+        let mut number = 0;
+        let limit = self.longest_line;
         let stamp = self.stamp;
         let mut next = move || loop {
             if stamp_of(&reader.get_ref().metadata()?)? != stamp {

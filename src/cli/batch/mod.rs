@@ -16,16 +16,16 @@ use tokio::sync::watch;
 use self::{
     input::{Input, Line},
     output::Output,
-    progress::Progress,
+    progress::ProgressReport,
 };
-use super::{Failure, SettingsFile, serve::stop_signals};
+use super::{CommandError, SettingsFile, serve::stop_signals};
 use crate::{
     Error, ErrorKind, Reply, Router, Understudy, actors::jobs::send_until_answered, api::JobRequest, types::Api,
 };
 
 /// A line that providers keep failing while they answer others gets an error line after this many rounds.
 const MAX_FAILED_ROUNDS: u32 = 5;
-/// No more lines are started while those in hand are this large together.
+/// No more lines are started while those in flight are this large together.
 const MAX_BYTES_IN_FLIGHT: usize = 64 << 20;
 
 #[derive(clap::Args)]
@@ -35,10 +35,10 @@ pub(super) struct Arguments {
     /// Where the answers go. Run again with the same files to resume
     #[arg(long, short, value_name = "FILE", required_unless_present = "dry_run")]
     output: Option<PathBuf>,
-    /// Estimate cost and time, and call nobody
+    /// Estimate cost and time, and send nothing
     #[arg(long)]
     dry_run: bool,
-    /// The most requests in hand at once
+    /// The most requests in flight at once
     #[arg(long, default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
     concurrency: u16,
     #[command(flatten)]
@@ -55,19 +55,23 @@ struct Ended {
     result: Option<Result<Reply, Error>>,
 }
 
-pub(super) async fn run(arguments: &Arguments) -> Result<(), Failure> {
+pub(super) async fn run(arguments: &Arguments) -> Result<(), CommandError> {
     let config = arguments.settings.load_for_one_task()?;
     let input = Input::open(&arguments.input, config.server.max_body)?;
     let Some(path) = arguments.output.as_ref().filter(|_| !arguments.dry_run) else {
         return estimate::print(&input, config);
     };
     rlimit::increase_nofile_limit(u64::MAX)?;
-    let (mut stop, system) = (stop_signals()?, Understudy::start(config)?);
-    let (mut output, router, (stopping, is_stopping)) =
-        (Output::open(path, &input)?, system.router(), watch::channel(false));
-    let progress = RefCell::new(Progress::new(input.requests, output.done(), output.failed));
+    let mut stop = stop_signals()?;
+    let system = Understudy::start(config)?;
+    let mut output = Output::open(path, &input)?;
+    let router = system.router();
+    let (stopping, is_stopping) = watch::channel(false);
+    let progress = RefCell::new(ProgressReport::new(input.requests, output.done(), output.failed));
 
-    let (mut lines, mut running, mut bytes_in_flight) = (input.lines()?, FuturesUnordered::new(), 0);
+    let mut lines = input.lines()?;
+    let mut running = FuturesUnordered::new();
+    let mut bytes_in_flight = 0;
     loop {
         while !*is_stopping.borrow()
             && running.len() < usize::from(arguments.concurrency)
@@ -85,10 +89,12 @@ pub(super) async fn run(arguments: &Arguments) -> Result<(), Failure> {
                 let Some(ended) = ended else { break };
                 bytes_in_flight -= ended.size;
                 output.write(&ended)?;
-                ended.result.inspect(|result| progress.borrow_mut().count(result));
+                if let Some(result) = &ended.result {
+                    progress.borrow_mut().count(result);
+                }
             }
             () = stop() => match stopping.send_replace(true) {
-                false => progress.borrow_mut().say("Finishing the requests in hand. Press Ctrl-C again to stop at once."),
+                false => progress.borrow_mut().say("Finishing the requests in flight. Press Ctrl-C again to stop at once."),
                 true => break,
             },
         }
@@ -99,9 +105,11 @@ pub(super) async fn run(arguments: &Arguments) -> Result<(), Failure> {
     progress.borrow().finish();
     match (input.requests - output.done(), output.failed) {
         (0, 0) => Ok(()),
-        (0, failed) => {
-            Err(Failure::Other(format!("{failed} of {} lines have an error in `{}`", input.requests, path.display())))
-        }
+        (0, failed) => Err(CommandError::Other(format!(
+            "{failed} of {} lines have an error in `{}`",
+            input.requests,
+            path.display()
+        ))),
         (left, _) => Err(io::Error::other(format!("{left} lines are left; run the same command to resume")).into()),
     }
 }
@@ -110,13 +118,15 @@ async fn answer(
     line: Line,
     router: &Addr<Router>,
     mut is_stopping: watch::Receiver<bool>,
-    progress: &RefCell<Progress>,
+    progress: &RefCell<ProgressReport>,
 ) -> Ended {
-    let (number, size) = (line.number, line.size());
+    let number = line.number;
+    let size = line.size();
     let (custom_id, job) = line.text.map_or_else(|error| (None, Err(error)), JobRequest::from_line);
     let (api, result) = match job {
         Ok(job) => {
-            let (was_stopped, began_at) = (is_stopping.clone(), progress.borrow().answered);
+            let was_stopped = is_stopping.clone();
+            let began_at = progress.borrow().answered;
             let should_retry = async |error: &Error, failed_rounds| {
                 progress.borrow_mut().note_wait(error);
                 let others_pass = progress.borrow().answered > began_at;

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{json, value::RawValue};
 
 use super::{Ended, Input};
-use crate::{Usd, cli::Failure, wire::protocol};
+use crate::{Usd, cli::CommandError, wire::protocol};
 
 const FORMAT: u32 = 1;
 const LINE_START: &[u8] = br#"{"understudy":"#;
@@ -63,8 +63,8 @@ pub(super) struct Output {
 
 impl Output {
     /// Starts a new output, or carries on one that was begun for the same input.
-    pub fn open(path: &Path, input: &Input) -> Result<Self, Failure> {
-        let refused = |why: &str| Failure::Usage(format!("`{}` {why}", path.display()));
+    pub fn open(path: &Path, input: &Input) -> Result<Self, CommandError> {
+        let refused = |why: &str| CommandError::Usage(format!("`{}` {why}", path.display()));
         let file = File::options()
             .read(true)
             .append(true)
@@ -84,7 +84,9 @@ impl Output {
             failed: 0,
             synced_at: Instant::now(),
         };
-        let (mut reader, mut line, mut whole_length) = (BufReader::new(&output.file), Vec::new(), 0);
+        let mut reader = BufReader::new(&output.file);
+        let mut line = Vec::new();
+        let mut whole_length = 0;
         for number in 1.. {
             line.clear();
             reader.read_until(b'\n', &mut line)?;
@@ -126,7 +128,8 @@ impl Output {
 
     pub fn write(&mut self, ended: &Ended) -> io::Result<()> {
         let Some(result) = &ended.result else { return Ok(()) };
-        let (number, reply) = (ended.number, result.as_ref().ok());
+        let number = ended.number;
+        let reply = result.as_ref().ok();
         let (status_code, body) = match result {
             Ok(reply) => (200, Some(reply.bytes().clone())),
             Err(error) => {
@@ -134,7 +137,8 @@ impl Output {
             }
         };
         let custom_id = ended.custom_id.clone().unwrap_or_else(|| format!("\"line-{number}\"").into());
-        let (provider, cost_usd) = (reply.map(|reply| reply.provider()), reply.and_then(|reply| reply.cost().usd()));
+        let provider = reply.map(|reply| reply.provider());
+        let cost_usd = reply.and_then(|reply| reply.cost().usd());
         let line = Line {
             understudy: Mark { format: FORMAT, input: &self.fingerprint, line: number, provider, cost_usd },
             id: format!("batch_req_{number}"),

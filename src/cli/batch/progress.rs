@@ -13,7 +13,7 @@ use crate::{
 /// The reason for a wait is given at most this often.
 const EXPLAIN_INTERVAL: Duration = Duration::from_secs(30);
 
-pub(super) struct Progress {
+pub(super) struct ProgressReport {
     total: u64,
     done: u64,
     failed: u64,
@@ -28,9 +28,10 @@ pub(super) struct Progress {
     is_terminal: bool,
 }
 
-impl Progress {
+impl ProgressReport {
     pub fn new(total: u64, done: u64, failed: u64) -> Self {
-        let (now, is_terminal) = (Instant::now(), io::stderr().is_terminal());
+        let now = Instant::now();
+        let is_terminal = io::stderr().is_terminal();
         Self {
             total,
             done,
@@ -49,13 +50,15 @@ impl Progress {
         let attempts = result.as_ref().map_or_else(Error::attempts, Reply::attempts);
         self.cost += attempts.iter().filter_map(|attempt| attempt.cost.usd()).sum();
         self.unpriced += u64::from(attempts.iter().any(|attempt| attempt.cost.usd().is_none()));
-        (self.done, self.answered, self.failed) =
-            (self.done + 1, self.answered + u64::from(result.is_ok()), self.failed + u64::from(result.is_err()));
+        self.done = self.done + 1;
+        self.answered = self.answered + u64::from(result.is_ok());
+        self.failed = self.failed + u64::from(result.is_err());
         if self.shown_at.elapsed() >= Duration::from_millis(if self.is_terminal { 200 } else { 10_000 }) {
             self.shown_at = Instant::now();
             let left =
                 self.began.0.elapsed().mul_f64((self.total - self.done) as f64 / (self.done - self.began.1) as f64);
-            self.show(&format!("{}, {} left", self.summary(), format_duration(left)), !self.is_terminal);
+            let line = format!("{}, {} left", self.summary(), format_duration(left));
+            if self.is_terminal { self.overwrite(&line) } else { self.say(&line) }
         }
     }
 
@@ -67,7 +70,8 @@ impl Progress {
     }
 
     pub fn say(&self, text: &str) {
-        self.show(text, true);
+        self.overwrite(text);
+        eprintln!();
     }
 
     pub fn finish(&self) {
@@ -83,7 +87,8 @@ impl Progress {
         )
     }
 
-    fn show(&self, text: &str, stays: bool) {
-        eprint!("{}{text}{}", if self.is_terminal { "\r\x1b[K" } else { "" }, if stays { "\n" } else { "" });
+    /// On a terminal, this replaces the last progress line.
+    fn overwrite(&self, text: &str) {
+        eprint!("{}{text}", if self.is_terminal { "\r\x1b[K" } else { "" });
     }
 }

@@ -37,13 +37,16 @@ impl Share {
             Limits { tpm: Some(limit.limit), ..Limits::default() }
         };
         let mut limiter = Limiter::share_of(&limits, routers);
-        let (mut all, mut own, mut last) = (0, 0, now);
+        let mut all = 0;
+        let mut own = 0;
+        let mut last = now;
         for (at, amount) in used {
             // Rounding the running sum, and not each slot, keeps many small slots from adding up to too much.
             all += amount;
             let more = all.div_ceil(routers) - own;
             limiter.remember(more, *at);
-            (own, last) = (own + more, last.max(*at));
+            own = own + more;
+            last = last.max(*at);
         }
         Self { limiter, last }
     }

@@ -104,7 +104,7 @@ function operations.hold(router, ...)
   return lost
 end
 
--- Set before the call of a job that can act, and cleared when that call is known to have done nothing.
+-- Set before a job with side effects is sent, and cleared when it is known not to have run.
 function operations.mark(router, id, may_have_acted)
   if redis.call("HGET", prefix .. id, "holder") ~= router then
     return 0
@@ -113,7 +113,7 @@ function operations.mark(router, id, may_have_acted)
   return 1
 end
 
--- Hands back a job that has not acted, to the end of the queue, so that it cannot block others.
+-- Returns a job that has not run to the end of the queue, so that it cannot block others.
 function operations.release(router, id)
   local job = redis.call("HMGET", prefix .. id, "holder", "entry")
   if job[1] == router then

@@ -42,7 +42,8 @@ impl JobQueue {
     }
 
     async fn run<T: FromRedisValue>(&self, operation: &str, arguments: impl ToRedisArgs) -> Result<T, Error> {
-        let (server, mut script) = (&self.connection.server, SCRIPT.prepare_invoke());
+        let server = &self.connection.server;
+        let mut script = SCRIPT.prepare_invoke();
         script
             .key(server.key("jobs"))
             .arg(operation)

@@ -41,7 +41,7 @@ pub(crate) struct Outage {
     /// When it last left the closed state.
     pub since: Instant,
     pub next_probe: Instant,
-    /// False once an unusable verdict is confirmed: keys and credit do not mend themselves in seconds.
+    /// False once an unusable verdict is confirmed: a bad key or a lack of credit does not pass in seconds.
     pub is_worth_waiting: bool,
 }
 
@@ -185,7 +185,8 @@ impl Breaker {
                 self.change(State::HalfOpen { since, running: 0, passed: 0 });
             }
             State::HalfOpen { passed, .. } if admitted.is_trial => {
-                (*passed, self.streak) = (*passed + 1, 0);
+                *passed = *passed + 1;
+                self.streak = 0;
                 if *passed >= self.rules.success_threshold {
                     self.close();
                 }
@@ -198,10 +199,12 @@ impl Breaker {
         if !self.release(admitted) {
             return;
         }
-        (self.streak, self.last_fault) = (self.streak.saturating_add(1), Some(now));
+        self.streak = self.streak.saturating_add(1);
+        self.last_fault = Some(now);
         self.attempts.add(now);
         self.faults.add(now);
-        let (attempts, faults) = (self.attempts.count(now), self.faults.count(now));
+        let attempts = self.attempts.count(now);
+        let faults = self.faults.count(now);
         let too_many =
             self.streak >= self.rules.failure_threshold || (attempts >= MIN_ATTEMPTS && faults * 2 >= attempts);
         if too_many || self.state() == BreakerState::HalfOpen {
@@ -218,7 +221,9 @@ impl Breaker {
     }
 
     pub fn close(&mut self) {
-        (self.reopenings, self.streak, self.last_fault) = (0, 0, None);
+        self.reopenings = 0;
+        self.streak = 0;
+        self.last_fault = None;
         self.change(State::Closed);
     }
 
@@ -231,7 +236,8 @@ impl Breaker {
             }
             State::Open { outage, .. } => {
                 if cause == OutageCause::Unusable {
-                    (outage.cause, outage.is_worth_waiting) = (cause, false);
+                    outage.cause = cause;
+                    outage.is_worth_waiting = false;
                 }
                 return;
             }
@@ -249,7 +255,8 @@ impl Breaker {
     }
 
     fn change(&mut self, state: State) {
-        (self.state, self.generation) = (state, self.generation + 1);
+        self.state = state;
+        self.generation = self.generation + 1;
         self.attempts.clear();
         self.faults.clear();
     }
@@ -305,7 +312,8 @@ mod tests {
 
     #[test]
     fn an_unusable_verdict_is_probed_at_once_and_waited_for_once() {
-        let (now, mut breaker) = (epoch(), breaker());
+        let now = epoch();
+        let mut breaker = breaker();
         breaker.trip(breaker.generation(), OutageCause::Unusable, now);
         assert_eq!(breaker.outage().map(|o| (o.next_probe, o.is_worth_waiting)), Some((now, true)));
         breaker.trip(breaker.generation(), OutageCause::Unusable, now);
@@ -317,7 +325,8 @@ mod tests {
 
         #[test]
         fn it_opens_exactly_on_a_streak_or_on_half_of_twenty(results in prop::collection::vec(prop::bool::weighted(0.6), 0..80)) {
-            let (now, mut breaker) = (epoch(), breaker());
+            let now = epoch();
+            let mut breaker = breaker();
             for attempts in 1..=results.len() {
                 let seen = &results[..attempts];
                 call(&mut breaker, seen[attempts - 1], now);
@@ -333,7 +342,9 @@ mod tests {
 
         #[test]
         fn old_results_change_nothing_and_no_trial_leaks(steps in prop::collection::vec((0..6u8, any::<prop::sample::Index>()), 0..200)) {
-            let (mut now, mut breaker, mut admissions) = (epoch(), breaker(), Vec::new());
+            let mut now = epoch();
+            let mut breaker = breaker();
+            let mut admissions = Vec::new();
             for (step, which) in steps {
                 now += SECOND / 10;
                 if step < 2 || admissions.is_empty() {
@@ -341,7 +352,8 @@ mod tests {
                     continue;
                 }
                 let admitted: Generation = admissions.swap_remove(which.index(admissions.len()));
-                let (is_old, before) = (admitted.number != breaker.generation, format!("{breaker:?}"));
+                let is_old = admitted.number != breaker.generation;
+                let before = format!("{breaker:?}");
                 match step {
                     2 => breaker.succeed(admitted, now),
                     3 => breaker.fail(admitted, now),

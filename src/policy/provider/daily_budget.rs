@@ -75,7 +75,8 @@ impl DailyBudget {
     }
 
     pub fn settle(&mut self, reserved: Usd, cost: Usd, day: i64) {
-        (self.spent, self.day) = (self.spent(day) + cost, self.day.max(day));
+        self.spent = self.spent(day) + cost;
+        self.day = self.day.max(day);
         self.reserved = self.reserved - reserved;
     }
 }

@@ -56,12 +56,14 @@ impl Window {
         let needed = ahead + amount.min(self.limit);
         let whole_windows = needed.saturating_sub(1) / self.limit;
         let room = self.limit - (needed - whole_windows * self.limit);
-        let (mut used, mut at) = (self.used, now);
+        let mut used = self.used;
+        let mut at = now;
         for (began, amount_in_slot) in &self.slots {
             if used <= room {
                 break;
             }
-            (used, at) = (used - amount_in_slot, now.max(*began + WINDOW));
+            used = used - amount_in_slot;
+            at = now.max(*began + WINDOW);
         }
         if whole_windows > 0 {
             // Its room comes when an earlier waiter's runs out, and that one must first have had its turn.
@@ -85,7 +87,8 @@ impl Window {
         let after = self.slots.partition_point(|(began, _)| *began <= added_at);
         if let Some((_, amount_in_slot)) = after.checked_sub(1).and_then(|index| self.slots.get_mut(index)) {
             let amount = amount.min(*amount_in_slot);
-            (*amount_in_slot, self.used) = (*amount_in_slot - amount, self.used - amount);
+            *amount_in_slot = *amount_in_slot - amount;
+            self.used = self.used - amount;
         }
     }
 }
@@ -155,7 +158,8 @@ impl Limiter {
     pub fn reconfigure(&mut self, limits: &Limits) {
         let old = std::mem::replace(self, Self::new(limits));
         if let (Some((window, pace)), Some((used, paced))) = (&mut self.calls, old.calls) {
-            (*window, pace.full_at) = (Window { limit: window.limit, ..used }, paced.full_at);
+            *window = Window { limit: window.limit, ..used };
+            pace.full_at = paced.full_at;
         }
         if let (Some(window), Some(used)) = (&mut self.tokens, old.tokens) {
             *window = Window { limit: window.limit, ..used };
@@ -196,7 +200,9 @@ impl Limiter {
             window.add(1, now);
             pace.take(now);
         }
-        self.tokens.iter_mut().for_each(|window| window.add(tokens, now));
+        if let Some(window) = &mut self.tokens {
+            window.add(tokens, now);
+        }
     }
 
     /// Replaces a reservation by what was `used`, which is `None` if the call was never made.
@@ -227,7 +233,8 @@ mod tests {
     #[test]
     fn a_burst_is_one_seconds_worth_or_ten_and_the_rest_is_paced() {
         for (rpm, burst) in [(5, 5), (600, 10), (6000, 100)] {
-            let (now, mut limiter) = (epoch(), limiter(Some(rpm), None));
+            let now = epoch();
+            let mut limiter = limiter(Some(rpm), None);
             for _ in 0..burst {
                 assert_eq!(limiter.start_at(Load::default(), 0, now), now);
                 limiter.reserve(0, now);
@@ -239,7 +246,8 @@ mod tests {
 
     #[test]
     fn a_reservation_above_the_limit_runs_alone() {
-        let (now, mut limiter) = (epoch(), limiter(None, Some(1000)));
+        let now = epoch();
+        let mut limiter = limiter(None, Some(1000));
         assert_eq!(limiter.start_at(Load::default(), 5000, now), now);
         limiter.reserve(1, now);
         assert_eq!(limiter.start_at(Load::default(), 5000, now), now + WINDOW);
@@ -249,7 +257,8 @@ mod tests {
 
     #[test]
     fn an_overrun_is_charged() {
-        let (now, mut limiter) = (epoch(), limiter(None, Some(1000)));
+        let now = epoch();
+        let mut limiter = limiter(None, Some(1000));
         limiter.reserve(100, now);
         limiter.settle(100, now, Some(950), now);
         assert_eq!([50, 51].map(|tokens| limiter.start_at(Load::default(), tokens, now)), [now, now + WINDOW]);
@@ -264,8 +273,10 @@ mod tests {
             tpm in 1000..50_000u64,
             steps in prop::collection::vec((0..1500u64, 1..1000u64, 0..4u8, any::<prop::sample::Index>()), 0..300),
         ) {
-            let (mut now, mut limiter) = (epoch(), limiter(Some(rpm), Some(tpm)));
-            let (mut running, mut made) = (Vec::new(), Vec::new());
+            let mut now = epoch();
+            let mut limiter = limiter(Some(rpm), Some(tpm));
+            let mut running = Vec::new();
+            let mut made = Vec::new();
             for (pause, tokens, step, which) in steps {
                 now += Duration::from_millis(pause);
                 if step < 2 || running.is_empty() {

@@ -43,7 +43,8 @@ impl<W> Queue<W> {
     }
 
     pub fn push(&mut self, request: AdmissionRequest, tokens: u64, waiter: W) {
-        let (position, load) = (request.position, Load { calls: 1, tokens });
+        let position = request.position;
+        let load = Load { calls: 1, tokens };
         self.remove(position);
         self.loads[position.class] = self.loads[position.class] + load;
         self.waiters.insert(position, (request, load, waiter));

@@ -91,9 +91,12 @@ mod tests {
     #[test]
     fn priority_comes_before_health_and_health_before_weight() {
         let mut choices = equals();
-        (choices[0].weight, choices[1].weight, choices[2].weight) = (1, 3, 6);
+        choices[0].weight = 1;
+        choices[1].weight = 3;
+        choices[2].weight = 6;
         assert_eq!(tenths(&firsts(&choices, Balance::Weight, false, 1)), [1, 3, 6]);
-        (choices[1].weight, choices[2].health) = (4, Health::Degraded);
+        choices[1].weight = 4;
+        choices[2].health = Health::Degraded;
         assert_eq!(tenths(&firsts(&choices, Balance::Weight, false, 1)), [2, 8, 0]);
         choices[2].priority = 0;
         assert_eq!(tenths(&firsts(&choices, Balance::Weight, false, 1)), [0, 0, 10]);
@@ -103,7 +106,8 @@ mod tests {
     fn two_choices_favour_the_quick_or_the_idle() {
         let mut choices = equals();
         for (n, choice) in (0..).zip(&mut choices) {
-            (choice.latency, choice.in_flight) = (Duration::from_secs(n), 2 - n);
+            choice.latency = Duration::from_secs(n);
+            choice.in_flight = 2 - n;
         }
         assert_eq!(tenths(&firsts(&choices, Balance::InFlight, false, 1)), [0, 3, 7]);
         let by_latency = firsts(&choices, Balance::Latency, false, 1);

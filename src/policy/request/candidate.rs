@@ -124,7 +124,7 @@ impl Candidate {
             || (verdict == Verdict::Unusable && self.has_failed);
         self.state = if is_mismatch || is_hopeless { State::Excluded } else { State::Failed };
         self.has_failed |= matches!(verdict, Verdict::Fault | Verdict::Unusable) && !failure.is_local();
-        self.has_rejected = failure.is_refusal();
+        self.has_rejected = failure.is_rejection();
         self.last_fault = (verdict == Verdict::Fault && !failure.is_local()).then_some(now);
         let retry_at = failure.retry_after.map(|wait| now + wait);
         self.last_error =

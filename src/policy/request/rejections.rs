@@ -35,7 +35,7 @@ impl Rejections {
         let is_more_useful = |kept: &Failure| match failure.class {
             Some(ErrorClass::Filtered) => true,
             Some(ErrorClass::ContextOverflow) => may_replace,
-            _ => may_replace && failure.verdict == Verdict::CallersFault && !kept.is_refusal(),
+            _ => may_replace && failure.verdict == Verdict::CallersFault && !kept.is_rejection(),
         };
         if self.error.as_ref().is_none_or(is_more_useful) {
             self.error = Some(failure.clone());
@@ -44,7 +44,7 @@ impl Rejections {
 
     pub fn update_validity(&mut self, failure: &Failure, rules: &crate::config::Retry) {
         let is_callers_fault = failure.verdict == Verdict::CallersFault;
-        if self.validity == Validity::NeedsSecondOpinion && (is_callers_fault || failure.is_refusal()) {
+        if self.validity == Validity::NeedsSecondOpinion && (is_callers_fault || failure.is_rejection()) {
             self.validity = Validity::Invalid;
         } else if is_callers_fault {
             let is_final = failure.is_final || !rules.second_opinion;

@@ -162,7 +162,7 @@ impl Retries {
         if self.rejections.validity == Validity::Invalid {
             return Next::GiveUp;
         }
-        // The caller can mend a full context at once, so each other provider gets only one retry.
+        // The caller can shorten a full context at once, so each other provider gets only one retry.
         if self.rejections.is_context_full() {
             self.set_state(State::GivenUp, |candidate| candidate.attempts > 1 && candidate.state == State::Failed);
         }

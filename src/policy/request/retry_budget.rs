@@ -57,7 +57,8 @@ mod tests {
 
     #[test]
     fn retries_are_a_share_of_recent_requests_and_come_back() {
-        let (now, mut budget) = (epoch(), RetryBudget::for_retries(0.2));
+        let now = epoch();
+        let mut budget = RetryBudget::for_retries(0.2);
         (0..1000).for_each(|_| budget.record_request(now));
         assert_eq!((0..1000).filter(|_| budget.spend(now)).count(), 300);
         let later = now + Duration::from_secs(10);

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use serde_json::Value;
 
 pub(crate) use self::retry_after::quota_cooldown;
-use self::{body::ErrorBody, retry_after::hint, rules::Signals};
+use self::{body::ErrorBody, retry_after::retry_after, rules::Signals};
 use super::{
     Billing, Redactor,
     protocol::{self, Summary},
@@ -65,7 +65,7 @@ pub(crate) struct Accepted {
 /// Classifies a whole reply to a call of `api`.
 pub(crate) fn classify_reply(api: Api, head: &Head, body: Bytes, redactor: &Redactor) -> Result<Accepted, Failure> {
     if !head.is_ok() {
-        return Err(classify_refusal(head, body, redactor));
+        return Err(classify_error(head, body, redactor));
     }
     let without_reply = |what: &str| {
         let mut failure = Failure::fault(format!("HTTP {} {what}", head.status));
@@ -85,16 +85,16 @@ pub(crate) fn classify_reply(api: Api, head: &Head, body: Bytes, redactor: &Reda
 }
 
 /// Classifies a reply whose status is not a success.
-pub(crate) fn classify_refusal(head: &Head, body: Bytes, redactor: &Redactor) -> Failure {
-    classify_error(head, Some(head.status), redactor.error(body))
+pub(crate) fn classify_error(head: &Head, body: Bytes, redactor: &Redactor) -> Failure {
+    failure_of(head, Some(head.status), redactor.error(body))
 }
 
 /// Classifies an error that came inside a 200, by the status that it should have had.
 pub(super) fn classify_embedded(head: &Head, body: Bytes) -> Failure {
-    classify_error(head, None, body)
+    failure_of(head, None, body)
 }
 
-fn classify_error(head: &Head, status: Option<u16>, body: Bytes) -> Failure {
+fn failure_of(head: &Head, status: Option<u16>, body: Bytes) -> Failure {
     let text = String::from_utf8_lossy(&body[..body.len().min(MAX_ERROR_SIZE)]);
     let tree: Value = serde_json::from_str(&text).unwrap_or_default();
     let said = ErrorBody::read(&tree, &text);
@@ -120,7 +120,7 @@ fn classify_error(head: &Head, status: Option<u16>, body: Bytes) -> Failure {
         (_, ErrorClass::BadRequest) if meant == 500 => 400,
         _ => meant,
     });
-    failure.retry_after = hint(head, said.error);
+    failure.retry_after = retry_after(head, said.error);
     failure.is_final = class == ErrorClass::Filtered
         || (verdict != Verdict::CallersFault && head.header("x-should-retry") == Some("false"));
     failure.said = (!said.message.trim().is_empty()).then(|| one_line(&said.message));

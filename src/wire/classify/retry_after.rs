@@ -1,4 +1,4 @@
-//! How long a provider wants us to stay away, in any of the ways that providers say it.
+//! `Retry-After`, in any of the forms that providers give it.
 
 use std::time::{Duration, SystemTime};
 
@@ -7,13 +7,13 @@ use serde_json::Value;
 
 use super::Head;
 
-/// A mistaken hint must not take a provider out for days.
+/// A mistaken value must not take a provider out for days.
 pub(super) const MAX_RETRY_AFTER: Duration = Duration::from_hours(1);
 /// For a spent quota whose reset is not given.
 const DEFAULT_COOLDOWN: Duration = Duration::from_secs(1);
 
-/// The most exact hint in a refusal. `error` is the error object of its body.
-pub(super) fn hint(head: &Head, error: &Value) -> Option<Duration> {
+/// The most exact wait that an error gives. `error` is the error object of its body.
+pub(super) fn retry_after(head: &Head, error: &Value) -> Option<Duration> {
     let header = |name: &str| head.header(name).or_else(|| error["headers"][name].as_str());
     let in_millis =
         ["retry-after-ms", "x-ms-retry-after-ms"].iter().find_map(|name| seconds(number(header(name)?)? / 1e3));
@@ -23,7 +23,7 @@ pub(super) fn hint(head: &Head, error: &Value) -> Option<Duration> {
         .or_else(|| reset_of_spent_quota(head))
 }
 
-/// The rest that a reply's headers call for, because they show a quota with nothing left.
+/// The cooldown that a reply's headers call for, because they show a quota with nothing left.
 pub(crate) fn quota_cooldown(head: &Head) -> Option<Duration> {
     spent_quotas(head).next()?;
     Some(reset_of_spent_quota(head).unwrap_or(DEFAULT_COOLDOWN))
@@ -93,8 +93,8 @@ mod tests {
     fn millis(headers: &[(&str, &str)], error: &Value) -> Option<u128> {
         let headers: HeaderMap =
             headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-        hint(&Head { status: 429, headers: &headers, now: SystemTime::UNIX_EPOCH + NOW }, error)
-            .map(|hint| hint.as_millis())
+        retry_after(&Head { status: 429, headers: &headers, now: SystemTime::UNIX_EPOCH + NOW }, error)
+            .map(|retry_after| retry_after.as_millis())
     }
 
     #[test]
@@ -165,7 +165,8 @@ mod tests {
         #[test]
         fn every_spelling_of_a_wait_means_the_same(wait in 1..3600u64) {
             let then = SystemTime::UNIX_EPOCH + NOW + Duration::from_secs(wait);
-            let (date, instant) = (httpdate::fmt_http_date(then), Timestamp::from_second((NOW.as_secs() + wait) as i64).unwrap().to_string());
+            let date = httpdate::fmt_http_date(then);
+            let instant = Timestamp::from_second((NOW.as_secs() + wait) as i64).unwrap().to_string();
             for text in [wait.to_string(), format!("{}m{}s", wait / 60, wait % 60), (NOW.as_secs() + wait).to_string(), date, instant] {
                 prop_assert_eq!(millis(&[("retry-after", &text)], &Value::Null), Some(u128::from(wait) * 1000));
             }

@@ -43,7 +43,9 @@ fn finish(reason: &str) -> String {
 #[test]
 #[rustfmt::skip]
 fn every_documented_error_gets_its_verdict() {
-    let (model, account, unknown) = (Scope::Model, Scope::Account, Scope::UnknownModel);
+    let model = Scope::Model;
+    let account = Scope::Account;
+    let unknown = Scope::UnknownModel;
     let metadata = |metadata: Value| error(json!({"message": "no", "metadata": metadata}));
     let table = vec![
         ("rate limit", Throttled, model, vec![

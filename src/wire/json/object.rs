@@ -44,7 +44,8 @@ impl Object {
     /// Checks the whole text, without recursion. A repeated field is refused, since readers disagree on which counts.
     pub fn parse(bytes: Bytes) -> serde_json::Result<Self> {
         let bytes = if bytes.starts_with("\u{feff}".as_bytes()) { bytes.slice(3..) } else { bytes };
-        let (text, mut fields) = (utf8(&bytes)?, Vec::with_capacity(8));
+        let text = utf8(&bytes)?;
+        let mut fields = Vec::with_capacity(8);
         let scanned = scan::members(&bytes, &mut |name, value| {
             fields.push((Name::read(text, name).ok_or(ScanError::Unwanted)?, value));
             (fields.len() <= MAX_FIELDS).ok_or(ScanError::Unwanted)
@@ -121,8 +122,8 @@ impl Object {
 
     /// The items of a field that is an array. One too long to be all objects has none for us.
     pub fn items(&self, name: &str) -> impl Iterator<Item = Bytes> {
-        let (array, mut items) =
-            (self.raw(name).filter(|value| value.starts_with(b"[")).unwrap_or_default(), Vec::new());
+        let array = self.raw(name).filter(|value| value.starts_with(b"[")).unwrap_or_default();
+        let mut items = Vec::new();
         let scanned = scan::members(array, &mut |_, item| {
             items.push(item);
             (items.len() <= MAX_CONTAINERS).ok_or(ScanError::Unwanted)
@@ -141,8 +142,10 @@ impl Object {
         let edit_of = |name: &[u8]| edits.iter().rev().find(|(edited, _)| edited.as_bytes() == name);
         let mut pieces = Vec::with_capacity(2 * edits.len() + 2);
         let inside = memchr::memchr(b'{', &self.bytes).map_or(0, |brace| brace + 1);
-        // Bytes before `copied` are dealt with, and the field in hand begins at `start`, with its comma.
-        let (mut copied, mut start, mut kept) = (0, inside, 0);
+        // Bytes before `copied` are dealt with, and the current field begins at `start`, with its comma.
+        let mut copied = 0;
+        let mut start = inside;
+        let mut kept = 0;
         for ((name, _), (_, value)) in self.fields().zip(&self.fields) {
             let edit = edit_of(name).map(|(_, new)| new);
             if let Some(None) = edit {
@@ -169,7 +172,8 @@ impl Object {
                     [comma, &to_json(name), b":"].concat().into(),
                     value.clone(),
                 ]);
-                (copied, kept) = (start, kept + 1);
+                copied = start;
+                kept = kept + 1;
             }
         }
         pieces.push(self.bytes.slice(copied..));

@@ -129,11 +129,14 @@ fn number_end(text: &[u8], start: usize) -> Option<usize> {
 fn string_end<S: Simd>(simd: S, text: &[u8], start: usize) -> Option<usize> {
     let mut at = (text.get(start) == Some(&b'"')).then_some(start + 1)?;
     // What escapes at the end of one block demand of the next.
-    let (mut escaped, mut hex_digits) = (0u64, 0u64);
+    let mut escaped = 0u64;
+    let mut hex_digits = 0u64;
     loop {
         let block = block_of(simd, text.get(at..)?);
-        let (is_quote, is_backslash) = (block.simd_eq(b'"'), block.simd_eq(b'\\'));
-        let (mut quotes, mut flaws) = (is_quote.to_bitmask(), block.simd_lt(b' ').to_bitmask());
+        let is_quote = block.simd_eq(b'"');
+        let is_backslash = block.simd_eq(b'\\');
+        let mut quotes = is_quote.to_bitmask();
+        let mut flaws = block.simd_lt(b' ').to_bitmask();
         let mut escapes = is_backslash.to_bitmask() & !escaped;
         if escapes | escaped | hex_digits != 0 {
             // A backslash that follows an escape is no escape itself.
@@ -141,7 +144,8 @@ fn string_end<S: Simd>(simd: S, text: &[u8], start: usize) -> Option<usize> {
                 escapes ^= 1 << doubled.trailing_zeros();
             }
             escaped |= escapes << 1;
-            let (is_u, letter) = (block.simd_eq(b'u'), block | 0x20);
+            let is_u = block.simd_eq(b'u');
+            let letter = block | 0x20;
             let is_known = is_quote | is_backslash | is_u | block.simd_eq(b'/') | block.simd_eq(b'b');
             let is_known = is_known | block.simd_eq(b'f') | block.simd_eq(b'n');
             let is_known = is_known | block.simd_eq(b'r') | block.simd_eq(b't');
@@ -150,7 +154,8 @@ fn string_end<S: Simd>(simd: S, text: &[u8], start: usize) -> Option<usize> {
             let digits = u128::from(hex_digits) | codes << 1 | codes << 2 | codes << 3 | codes << 4;
             flaws |= escaped & !is_known.to_bitmask() | digits as u64 & !is_hex.to_bitmask();
             quotes &= !escaped;
-            (escaped, hex_digits) = (escapes >> (BLOCK - 1), (digits >> BLOCK) as u64);
+            escaped = escapes >> (BLOCK - 1);
+            hex_digits = (digits >> BLOCK) as u64;
         }
         if quotes | flaws != 0 {
             let length = quotes.trailing_zeros();

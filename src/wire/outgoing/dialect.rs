@@ -1,6 +1,6 @@
 //! The small changes that make a Chat Completions request acceptable to one vendor.
 
-use super::{Draft, LeftOut, Unsupported, unsupported};
+use super::{EditedBody, LeftOut, Unsupported, unsupported};
 use crate::{
     config::{Feature, Preset, Reasoning, ToolIds},
     wire::{
@@ -14,7 +14,7 @@ const CAPS: [&str; 2] = ["max_completion_tokens", "max_tokens"];
 /// Messages without any of these words need no change.
 pub(super) const MARKERS: [&str; 4] = ["\"developer\"", "\"tool_call", "\"reasoning", "\"cache_control\""];
 
-pub(super) fn adapt_fields(draft: &mut Draft, preset: &'static Preset, model: &str) -> Result<(), Unsupported> {
+pub(super) fn adapt_fields(draft: &mut EditedBody, preset: &'static Preset, model: &str) -> Result<(), Unsupported> {
     if preset.name.is_empty() {
         return Ok(());
     }

@@ -86,13 +86,13 @@ impl LeftOut {
 }
 
 /// A body, and the changes still to be made to its top-level fields.
-struct Draft<'a> {
+struct EditedBody<'a> {
     body: Cow<'a, Object>,
     edits: Vec<Edit<'a>>,
     left_out: LeftOut,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> EditedBody<'a> {
     fn leave_out(&mut self, name: &'a str) {
         if self.body.has(name) {
             self.left_out.note(name);
@@ -143,7 +143,7 @@ impl Outgoing {
             }
             _ => Cow::Borrowed(&request.object),
         };
-        let mut draft = Draft { body, edits: Vec::new(), left_out: LeftOut::default() };
+        let mut draft = EditedBody { body, edits: Vec::new(), left_out: LeftOut::default() };
         let translation = if is_translated {
             Some(translate(&mut draft, request, profile)?)
         } else {
@@ -204,7 +204,7 @@ impl Outgoing {
 }
 
 /// Replaces the draft's body by the same conversation as `profile` takes it.
-fn translate(draft: &mut Draft, request: &Request, profile: &Profile) -> Result<Translation, Unsupported> {
+fn translate(draft: &mut EditedBody, request: &Request, profile: &Profile) -> Result<Translation, Unsupported> {
     let source = draft.body.bytes().clone();
     let tree = Tree::parse(&source)?;
     let mut conversation = protocol::read_request(request.api, tree.root(), &mut draft.left_out)?;
@@ -220,7 +220,7 @@ fn translate(draft: &mut Draft, request: &Request, profile: &Profile) -> Result<
 }
 
 /// Changes the model's name, and whatever in the history this provider cannot take.
-fn splice(draft: &mut Draft, request: &Request, to: &Recipient) -> Result<(), Unsupported> {
+fn splice(draft: &mut EditedBody, request: &Request, to: &Recipient) -> Result<(), Unsupported> {
     if *request.model != *to.model {
         draft.edits.push(("model", Some(to_json(to.model))));
     }

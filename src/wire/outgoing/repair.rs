@@ -4,7 +4,7 @@
 
 use bytes::Bytes;
 
-use super::{Draft, Outgoing, Recipient, Unsupported};
+use super::{EditedBody, Outgoing, Recipient, Unsupported};
 use crate::{
     types::{Api, ErrorClass, Failure, Repair},
     wire::{Object, Request, json::to_json},
@@ -66,12 +66,12 @@ pub(crate) fn diagnose(failure: &Failure, request: &Request, sent: &Outgoing, to
     let class = failure.class?;
     let message = failure.said.as_deref().unwrap_or_default().to_lowercase();
     let is_missing = matches!(failure.status, Some(404 | 405 | 501));
-    let is_refusal = matches!(class, ErrorClass::BadRequest | ErrorClass::Unsupported | ErrorClass::ContextOverflow);
-    if sent.api == Api::Embeddings || !(is_missing || is_refusal) {
+    let is_rejection = matches!(class, ErrorClass::BadRequest | ErrorClass::Unsupported | ErrorClass::ContextOverflow);
+    if sent.api == Api::Embeddings || !(is_missing || is_rejection) {
         return None;
     }
     let body = Bytes::from(sent.pieces.concat());
-    let refusal = Refusal { failure, class, message, request, sent, to, body: Object::parse(body.clone()).ok()? };
+    let rejection = Rejection { failure, class, message, request, sent, to, body: Object::parse(body.clone()).ok()? };
     let changes_request = |repair: &Repair| {
         let mut repaired = to.clone();
         repaired.repairs.push(repair.clone());
@@ -79,18 +79,18 @@ pub(crate) fn diagnose(failure: &Failure, request: &Request, sent: &Outgoing, to
     };
     let mut candidates = Vec::new();
     if class != ErrorClass::ContextOverflow {
-        candidates.extend(refusal.stored_state());
-        candidates.extend(refusal.endpoint());
+        candidates.extend(rejection.stored_state());
+        candidates.extend(rejection.endpoint());
     }
-    candidates.extend(refusal.cap());
-    if is_refusal && class != ErrorClass::ContextOverflow {
-        candidates.extend(refusal.named_hints());
-        candidates.extend(refusal.portable_form());
+    candidates.extend(rejection.cap());
+    if is_rejection && class != ErrorClass::ContextOverflow {
+        candidates.extend(rejection.named_hints());
+        candidates.extend(rejection.portable_form());
     }
     candidates.into_iter().filter(|repair| !to.has(repair)).find(changes_request)
 }
 
-struct Refusal<'a> {
+struct Rejection<'a> {
     failure: &'a Failure,
     class: ErrorClass,
     /// In lower case.
@@ -101,7 +101,7 @@ struct Refusal<'a> {
     body: Object,
 }
 
-impl Refusal<'_> {
+impl Rejection<'_> {
     fn says(&self, words: &[&str]) -> bool {
         words.iter().any(|word| self.message.contains(word))
     }
@@ -204,7 +204,7 @@ fn value_at(body: &Object, path: &str) -> Option<Bytes> {
 }
 
 /// Makes the repairs that change a top-level field. The others are made where the body is built.
-pub(super) fn apply(draft: &mut Draft, repairs: &[Repair]) -> Result<(), Unsupported> {
+pub(super) fn apply(draft: &mut EditedBody, repairs: &[Repair]) -> Result<(), Unsupported> {
     for repair in repairs {
         if matches!(repair, Repair::CapOutput { .. } | Repair::RenameCap(_) | Repair::Drop { .. })
             && !draft.edits.is_empty()
@@ -232,7 +232,7 @@ pub(super) fn apply(draft: &mut Draft, repairs: &[Repair]) -> Result<(), Unsuppo
     Ok(())
 }
 
-fn drop_path(draft: &mut Draft, path: &'static str) {
+fn drop_path(draft: &mut EditedBody, path: &'static str) {
     draft.left_out.note(path);
     draft.edits.push(match path.split_once('.') {
         Some((parent, name)) => {

@@ -8,14 +8,14 @@ use crate::{
 
 #[derive(Debug)]
 pub(crate) struct Decoder {
-    protocol: Protocol,
+    protocol: ProtocolDecoder,
     template: Template,
     /// The step of the event that the template was cut from. An event that fits is that step with another text.
     model: Option<Delta>,
 }
 
 #[derive(Debug)]
-enum Protocol {
+enum ProtocolDecoder {
     Chat(chat::Decoder),
     Messages(messages::Decoder),
     Responses(responses::Decoder),
@@ -24,9 +24,9 @@ enum Protocol {
 impl Decoder {
     pub fn new(api: Api) -> Self {
         let protocol = match api {
-            Api::Chat | Api::Embeddings => Protocol::Chat(Default::default()),
-            Api::Messages => Protocol::Messages(Default::default()),
-            Api::Responses => Protocol::Responses(Default::default()),
+            Api::Chat | Api::Embeddings => ProtocolDecoder::Chat(Default::default()),
+            Api::Messages => ProtocolDecoder::Messages(Default::default()),
+            Api::Responses => ProtocolDecoder::Responses(Default::default()),
         };
         Self { protocol, template: Template::default(), model: None }
     }
@@ -35,9 +35,9 @@ impl Decoder {
     pub fn decode<'a>(&mut self, data: &'a [u8], out: &mut impl Extend<Delta>) -> serde_json::Result<Slots<'a>> {
         match &mut self.protocol {
             _ if data.trim_ascii() == b"[DONE]" => Ok(Slots::default()),
-            Protocol::Chat(decoder) => decoder.decode(data, out),
-            Protocol::Messages(decoder) => decoder.decode(data, out),
-            Protocol::Responses(decoder) => decoder.decode(data, out),
+            ProtocolDecoder::Chat(decoder) => decoder.decode(data, out),
+            ProtocolDecoder::Messages(decoder) => decoder.decode(data, out),
+            ProtocolDecoder::Responses(decoder) => decoder.decode(data, out),
         }
     }
 

@@ -34,8 +34,8 @@ pub(crate) fn error(api: Api, message: &str, code: &str, status: u16) -> Value {
     }
 }
 
-/// A provider's refusal as a body for a caller of `api`. It stays as it came if that caller's clients can act on it.
-pub(crate) fn refusal_body(api: Api, providers_api: Api, failure: &Failure) -> Bytes {
+/// A provider's rejection as a body for a caller of `api`. It stays as it came if that caller's clients can act on it.
+pub(crate) fn rejection_body(api: Api, providers_api: Api, failure: &Failure) -> Bytes {
     let own = failure.body.as_ref().filter(|_| api == providers_api);
     let tree: Value = own.map_or_default(|body| serde_json::from_slice(body).unwrap_or_default());
     let mut is_usable = tree["error"]["message"].is_string() && tree["type"] != "response.failed";

@@ -65,7 +65,9 @@ pub(super) fn write_result_text(result: &ToolResult, out: &mut Writer) {
 pub(super) fn write_schema_format(format: &Format, out: &mut Writer) {
     if let Format::Schema { name, description, schema, is_strict } = format {
         out.key("name").escaped(name);
-        description.iter().for_each(|description| out.key("description").escaped(description));
+        if let Some(description) = description {
+            out.key("description").escaped(description);
+        }
         out.key("schema").raw(schema);
         out.key("strict").bool(*is_strict);
     }

@@ -195,7 +195,8 @@ mod tests {
             ("over the", "over the"),
         ] {
             for size in [1, 3, 100] {
-                let (mut repeat, characters) = (Repeat::of(said.into()), second.chars().collect::<Vec<_>>());
+                let mut repeat = Repeat::of(said.into());
+                let characters = second.chars().collect::<Vec<_>>();
                 let mut pieces = characters.chunks(size).map(String::from_iter);
                 pieces.by_ref().find(|piece| repeat.is_settled_by(piece));
                 assert_eq!(repeat.fresh() + &pieces.collect::<String>(), fresh, "{second} in pieces of {size}");

@@ -88,7 +88,9 @@ impl StreamReader {
         now: impl Fn() -> SystemTime,
     ) -> Result<(), Failure> {
         let run = redactor.answer(self.framer.push(chunk));
-        let (is_text, mut passing, mut result) = (utf8(&run).is_ok(), 0..0, Ok(()));
+        let is_text = utf8(&run).is_ok();
+        let mut passing = 0..0;
+        let mut result = Ok(());
         let mut has_passed_any = false;
         let mut pass = |events: Range<usize>| {
             has_passed_any |= !events.is_empty();

@@ -1,4 +1,4 @@
-//! The stream that a provider owed us when it sent a plain reply.
+//! Turns a plain reply into a stream, for a provider that ignored `stream`.
 //!
 //! It is spliced from the reply's own JSON, so that signatures, citations and fields that we do not know all survive.
 
@@ -55,7 +55,9 @@ fn chunks(reply: &Object, out: &mut Vec<u8>) -> serde_json::Result<()> {
         sse::write(out, "", |out| out.raw(&edited(reply, &edits)));
     };
     chunk(choices, None);
-    reply.value("usage").into_iter().for_each(|usage| chunk("[]".into(), Some(usage)));
+    if let Some(usage) = reply.value("usage") {
+        chunk("[]".into(), Some(usage));
+    }
     sse::write(out, "", |out| out.raw("[DONE]"));
     Ok(())
 }
@@ -153,7 +155,9 @@ mod tests {
 
     /// The events, once it is clear that they add up to the reply.
     fn events(api: Api, reply: &Value) -> Vec<Value> {
-        let (reply, mut plain, mut streamed) = (format!("{reply:#}"), Answer::default(), Answer::default());
+        let reply = format!("{reply:#}");
+        let mut plain = Answer::default();
+        let mut streamed = Answer::default();
         let stream = as_stream(reply.as_bytes(), api).unwrap();
         Decoder::new(api).decode(reply.as_bytes(), &mut plain).unwrap();
         Decoder::new(api).decode_run(&stream, &mut streamed).unwrap();
@@ -167,7 +171,8 @@ mod tests {
         let message = json!({"content": "a\nb", "annotations": [1], "tool_calls": [call("x"), call("y")]});
         let choices = json!([{"message": message, "finish_reason": "tool_calls"}, {"message": {"content": "c"}}]);
         let events = events(Api::Chat, &json!({"id": "r", "choices": choices, "usage": {"prompt_tokens": 3}}));
-        let (delta, second) = (&events[0]["choices"][0]["delta"], &events[0]["choices"][1]);
+        let delta = &events[0]["choices"][0]["delta"];
+        let second = &events[0]["choices"][1];
         assert_eq!([&delta["annotations"], &delta["tool_calls"][1]["thought_signature"]], [&json!([1]), &json!("s")]);
         assert_eq!(*second, json!({"index": 1, "delta": {"content": "c"}, "finish_reason": "stop"}));
         assert_eq!([&events[1]["choices"], &events[1]["usage"]["prompt_tokens"]], [&json!([]), &json!(3)]);

@@ -71,7 +71,9 @@ impl Event<'_> {
 /// The events in a run from [`Framer::push`].
 pub(crate) fn events(mut run: &[u8]) -> impl Iterator<Item = Event<'_>> {
     std::iter::from_fn(move || {
-        let (whole, mut event, mut has_data) = (run, Event::default(), false);
+        let whole = run;
+        let mut event = Event::default();
+        let mut has_data = false;
         while !run.is_empty() {
             let end = if run[0] == b'\n' { 0 } else { memchr2(b'\n', b'\r', run).unwrap_or(run.len()) };
             let (line, rest) = run.split_at(end);
@@ -89,7 +91,8 @@ pub(crate) fn events(mut run: &[u8]) -> impl Iterator<Item = Event<'_>> {
                 event.name = name;
             } else if let Some(data) = field(b"error:") {
                 // Older llama.cpp servers report failures in a field of their own.
-                (event.name, event.data) = (b"error", data.into());
+                event.name = b"error";
+                event.data = data.into();
             }
         }
         event.raw = &whole[..whole.len() - run.len()];
@@ -137,7 +140,10 @@ mod tests {
                 text.extend(lines.iter().map(|line| format!("data:{space}{line}{line_end}")));
                 text.push_str(line_end);
             }
-            let (mut rest, mut framer, mut seen, mut passed) = (Bytes::from(text.clone()), Framer::default(), Vec::new(), Vec::new());
+            let mut rest = Bytes::from(text.clone());
+            let mut framer = Framer::default();
+            let mut seen = Vec::new();
+            let mut passed = Vec::new();
             for size in sizes.iter().cycle() {
                 let run = framer.push(rest.split_to(rest.len().min(*size)));
                 for event in events(&run) {

@@ -47,13 +47,16 @@ impl Template {
 
     /// The event that `run` begins with, if it fits.
     pub fn fit<'a>(&self, run: &'a [u8]) -> Option<Fit<'a>> {
-        let (mut rest, mut matched, mut content) = (run, 0, None);
+        let mut rest = run;
+        let mut matched = 0;
+        let mut content = None;
         for slot in &self.slots {
             rest = rest.strip_prefix(&self.model[matched..slot.start])?;
             let is_same_kind = rest.starts_with(b"\"") == (self.model[slot.start] == b'"');
             let (value, after) = rest.split_at(leaf_length(rest).filter(|_| is_same_kind)?);
             content = content.or((slot.start == self.content_at).then_some(value));
-            (rest, matched) = (after, slot.end);
+            rest = after;
+            matched = slot.end;
         }
         let content = content?;
         Some(Fit { length: run.len() - rest.strip_prefix(&self.model[matched..])?.len(), content })
@@ -66,7 +69,8 @@ mod tests {
 
     #[test]
     fn only_the_slots_may_differ() {
-        let (text, mut template) = (r#"{"n":9,"pad":"","text":"a","end":null}"#, Template::default());
+        let text = r#"{"n":9,"pad":"","text":"a","end":null}"#;
+        let mut template = Template::default();
         assert!(template.fit(b"").is_none());
         let event = Event { raw: text.as_bytes(), data: text.as_bytes().into(), name: b"" };
         template.cut(&event, [23..26, 5..6, 13..15].map(|slot| serde_json::from_str(&text[slot]).unwrap()));

@@ -27,14 +27,14 @@ async fn without_redis_a_job_is_refused_with_the_reason() {
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
 async fn a_job_is_answered_once_and_seen_only_by_its_own_credential() {
-    let (nodes, fake) = (Redis::cluster().await, FakeProvider::start("a").unwrap());
+    let nodes = Redis::cluster().await;
+    let fake = FakeProvider::start("a").unwrap();
     let at = serve(Config::from_toml(&(provider(&fake, "") + &nodes[0].table("jobs"))).unwrap()).await.address();
-    let (mine, theirs) = (
-        [("authorization", "Bearer mine"), ("idempotency-key", "k")],
-        [("x-api-key", "theirs"), ("idempotency-key", "k")],
-    );
+    let mine = [("authorization", "Bearer mine"), ("idempotency-key", "k")];
+    let theirs = [("x-api-key", "theirs"), ("idempotency-key", "k")];
     let submitted = http(at, "/v1/jobs", &mine, PLAIN).await;
-    let (id, path) = (submitted.json()["id"].clone(), format!("{}?wait=30s", submitted.header("location")));
+    let id = submitted.json()["id"].clone();
+    let path = format!("{}?wait=30s", submitted.header("location"));
     let job = http(at, &path, &mine, "").await.json();
     assert_eq!(
         (submitted.status, &job["state"], &job["result"]["choices"][0]["message"]["content"]),
@@ -49,7 +49,8 @@ async fn a_job_is_answered_once_and_seen_only_by_its_own_credential() {
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
 async fn jobs_wait_out_an_outage_and_every_other_end_is_told() {
-    let (redis, fake) = (Redis::start("").await, FakeProvider::start("a").unwrap());
+    let redis = Redis::start("").await;
+    let fake = FakeProvider::start("a").unwrap();
     let settings = format!(
         "queue.outage_wait = '0s'\nretry.max_attempts = 1\n{}{}max_jobs = 2",
         provider(&fake, ""),
@@ -69,8 +70,8 @@ async fn jobs_wait_out_an_outage_and_every_other_end_is_told() {
     eventually("its call is closed", async || fake.requests()[2].is_cancelled()).await;
 
     fake.crash();
-    let (patient, brief) =
-        (submit(router, Submit::new(hello())).await, Submit::new(hello()).expires_after(Duration::from_secs(2)));
+    let patient = submit(router, Submit::new(hello())).await;
+    let brief = Submit::new(hello()).expires_after(Duration::from_secs(2));
     let brief = submit(router, brief).await;
     assert_eq!(router.send(Submit::new(hello())).await.unwrap().unwrap_err().kind(), ErrorKind::Throttled);
     assert_eq!(ended(router, &brief).await.state, JobState::Expired);
@@ -92,7 +93,8 @@ async fn cluster_of_gateways(settings: &str) -> (tempfile::TempDir, Addr<Router>
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
 async fn a_dead_routers_jobs_are_reclaimed_and_a_live_ones_are_not() {
-    let (redis, fake) = (Redis::start("").await, FakeProvider::start("a").unwrap());
+    let redis = Redis::start("").await;
+    let fake = FakeProvider::start("a").unwrap();
     let (folder, router) =
         cluster_of_gateways(&format!("{}{}reclaim_after = '2s'", provider(&fake, ""), redis.table("dead"))).await;
     fake.script([Behaviour::hang(), Behaviour::hang()]);
@@ -119,7 +121,9 @@ async fn a_dead_routers_jobs_are_reclaimed_and_a_live_ones_are_not() {
 async fn every_job_gets_its_own_result_while_routers_and_redis_are_killed() {
     const RPM: usize = 6000;
     let count = std::env::var("JOBS").map_or(600, |count| count.parse().unwrap());
-    let (mut redis, fake, began) = (Redis::start("").await, FakeProvider::start("a").unwrap(), Instant::now());
+    let mut redis = Redis::start("").await;
+    let fake = FakeProvider::start("a").unwrap();
+    let began = Instant::now();
     let calls = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
     let seen = calls.clone();
     fake.respond_with(move |call| {
@@ -165,10 +169,8 @@ async fn every_job_gets_its_own_result_while_routers_and_redis_are_killed() {
     let calls = calls.lock().unwrap();
     let in_minute_from =
         |first: usize| calls[first..].partition_point(|(at, _)| *at < calls[first].0 + Duration::from_secs(60));
-    let (busiest, jobs) = (
-        (0..calls.len()).map(in_minute_from).max().unwrap(),
-        calls.iter().filter(|(_, mark)| mark.starts_with("job-")),
-    );
+    let busiest = (0..calls.len()).map(in_minute_from).max().unwrap();
+    let jobs = calls.iter().filter(|(_, mark)| mark.starts_with("job-"));
     let repeats = jobs.count() - count;
     println!("{count} jobs in {:.0?}, {repeats} repeats, at most {busiest} calls in a minute", began.elapsed());
     assert!(busiest <= RPM && ids.iter().collect::<BTreeSet<_>>().len() == count);
@@ -178,7 +180,8 @@ async fn every_job_gets_its_own_result_while_routers_and_redis_are_killed() {
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
 async fn jobs_for_a_dead_route_make_way_and_expired_ones_are_not_sent() {
-    let (redis, pair) = (Redis::start("").await, Pair::new());
+    let redis = Redis::start("").await;
+    let pair = Pair::new();
     let dead = provider(&pair.backup, "").replace("models.chat", "models.dead");
     let settings = dead + &provider(&pair.primary, "rpm = 2") + &redis.table("turns");
     let router = &routers(1, &format!("queue.outage_wait = '0s'\n{settings}concurrency = 1")).await[0];
@@ -196,7 +199,8 @@ async fn jobs_for_a_dead_route_make_way_and_expired_ones_are_not_sent() {
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
 async fn a_job_that_can_act_survives_a_crash_while_it_waits() {
-    let (redis, fake) = (Redis::start("").await, FakeProvider::start("a").unwrap());
+    let redis = Redis::start("").await;
+    let fake = FakeProvider::start("a").unwrap();
     let (folder, router) =
         cluster_of_gateways(&format!("{}{}reclaim_after = '2s'", provider(&fake, ""), redis.table("unsent"))).await;
     fake.script([Behaviour::throttle(Duration::from_secs(600))]);

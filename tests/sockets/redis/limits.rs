@@ -79,7 +79,8 @@ async fn limits_hold_while_redis_is_stopped() {
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
 async fn a_rest_reaches_the_other_routers_even_after_the_scripts_are_lost() {
-    let (redis, pair) = (Redis::start("").await, Pair::new());
+    let redis = Redis::start("").await;
+    let pair = Pair::new();
     let routers =
         routers(2, &(provider(&pair.primary, "") + &provider(&pair.backup, "") + &redis.table("rests"))).await;
     redis.ask("script flush");
@@ -89,19 +90,21 @@ async fn a_rest_reaches_the_other_routers_even_after_the_scripts_are_lost() {
         routers[1].send(GetStatus).await.unwrap().providers[0].vitals.cooldown.is_some()
     })
     .await;
-    assert_eq!(story(ask(&routers[1]).await.attempts()), "backup:success");
+    assert_eq!(verdicts(ask(&routers[1]).await.attempts()), "backup:success");
 }
 
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
 async fn a_router_starts_without_redis_and_catches_up_when_it_comes() {
-    let (mut redis, pair) = (Redis::start("").await, Pair::new());
+    let mut redis = Redis::start("").await;
+    let pair = Pair::new();
     redis.kill();
     pair.primary.set(Behaviour::healthy().usage(0, 1000));
     let settings =
         provider(&pair.primary, "daily_budget_usd = 0.05") + &provider(&pair.backup, "") + &redis.table("late");
     let config = Config::from_toml(&(settings + "[prices.m]\ninput = 0\noutput = 10")).unwrap();
-    let (early, capped) = ([start(config.clone())], || hello().max_tokens(1000));
+    let early = [start(config.clone())];
+    let capped = || hello().max_tokens(1000);
     assert_eq!((burst(&early, 3, capped).await, standing(&early[0]).await.is_sharing), (3, false));
     redis.restart().await;
     let late = [start(config)];
@@ -114,9 +117,11 @@ async fn a_router_starts_without_redis_and_catches_up_when_it_comes() {
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
 async fn tls_and_a_password_work_and_the_password_is_never_shown() {
-    let (made, folder, port) =
-        (rcgen::generate_simple_self_signed(["localhost".into()]).unwrap(), tempfile::tempdir().unwrap(), free_port());
-    let (certificate, key) = (folder.path().join("certificate"), folder.path().join("key"));
+    let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let port = free_port();
+    let certificate = folder.path().join("certificate");
+    let key = folder.path().join("key");
     std::fs::write(&certificate, made.cert.pem())
         .and_then(|()| std::fs::write(&key, made.signing_key.serialize_pem()))
         .unwrap();
@@ -125,8 +130,8 @@ async fn tls_and_a_password_work_and_the_password_is_never_shown() {
         certificate.display(),
         key.display()
     );
-    let (_redis, fake) =
-        (Redis::start(&format!("{tls} --requirepass open-sesame")).await, FakeProvider::start("a").unwrap());
+    let _redis = Redis::start(&format!("{tls} --requirepass open-sesame")).await;
+    let fake = FakeProvider::start("a").unwrap();
     for (password, works) in [("open-sesame", true), ("shut-sesame", false)] {
         let config = Config::from_toml(&format!(
             "{}[redis]\nurl_env = 'THE_REDIS'\nca_file = {certificate:?}",
@@ -147,10 +152,12 @@ async fn tls_and_a_password_work_and_the_password_is_never_shown() {
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
 async fn booked_calls_keep_a_rest_that_came_while_they_waited() {
-    let (redis, fake) = (Redis::start("").await, FakeProvider::start("a").unwrap());
+    let redis = Redis::start("").await;
+    let fake = FakeProvider::start("a").unwrap();
     let routers = routers(2, &(provider(&fake, "rpm = 60") + &redis.table("late"))).await;
     let first = std::sync::Arc::new(std::sync::OnceLock::new());
-    let (since, throttled) = (first.clone(), || fake.requests().iter().filter(|call| is_late(&first, call.at)).count());
+    let since = first.clone();
+    let throttled = || fake.requests().iter().filter(|call| is_late(&first, call.at)).count();
     fake.respond_with(move |call| match is_late(&since, call.at) {
         true => Behaviour::throttle(Duration::from_secs(100)),
         false => Behaviour::healthy(),
@@ -166,7 +173,8 @@ async fn booked_calls_keep_a_rest_that_came_while_they_waited() {
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
 async fn status_shows_what_all_routers_have_left_of_a_budget() {
-    let (redis, fake) = (Redis::start("").await, FakeProvider::start("a").unwrap());
+    let redis = Redis::start("").await;
+    let fake = FakeProvider::start("a").unwrap();
     let prices = "[prices.m]\ninput = 0\noutput = 250";
     let routers = routers(2, &(provider(&fake, "daily_budget_usd = 1") + &redis.table("left") + prices)).await;
     fake.set(Behaviour::healthy().usage(0, 1000));

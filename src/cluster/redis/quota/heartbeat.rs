@@ -37,9 +37,10 @@ impl Quota {
         settings: &Settings,
         cooldowns: Sender<SharedCooldown>,
     ) -> std::io::Result<Arc<Self>> {
-        let (quota, (tried, first_try)) = (Arc::new(Self::new(server, settings)), mpsc::channel::<()>());
-        let (runtime, weak) =
-            (tokio::runtime::Builder::new_current_thread().enable_all().build()?, Arc::downgrade(&quota));
+        let quota = Arc::new(Self::new(server, settings));
+        let (tried, first_try) = mpsc::channel::<()>();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let weak = Arc::downgrade(&quota);
         thread::Builder::new()
             .name("understudy-redis".into())
             .spawn(move || runtime.block_on(run(&weak, tried, cooldowns)))?;
@@ -55,8 +56,10 @@ impl Quota {
 
     async fn beat(&self) -> Result<BTreeMap<String, u64>, String> {
         let (request, sent, positions) = {
-            let (mut state, now) = (lock(&self.state), Instant::now());
-            let (sent, mut changes) = (std::mem::take(&mut state.changes), vec![Vec::new(); self.limits.len()]);
+            let mut state = lock(&self.state);
+            let now = Instant::now();
+            let sent = std::mem::take(&mut state.changes);
+            let mut changes = vec![Vec::new(); self.limits.len()];
             sent.iter().for_each(|((limit, at), amount)| changes[*limit].push([*at, *amount]));
             let positions: Vec<Usd> = (0..self.providers.len()).map(|provider| state.position(provider)).collect();
             let spend: Vec<_> = self
@@ -71,7 +74,8 @@ impl Quota {
                 .filter(|(_, until)| **until > now)
                 .map(|(name, until)| (name, (*until - now).as_millis()))
                 .collect();
-            let (router, life) = (&self.connection.server.process_id, ROUTER_TTL.as_millis());
+            let router = &self.connection.server.process_id;
+            let life = ROUTER_TTL.as_millis();
             (
                 json!({"router": router, "router_life": life, "changes": changes, "spend": spend, "rests": cooldowns}),
                 sent,
@@ -81,7 +85,8 @@ impl Quota {
         let reply =
             self.connection.run::<Heartbeat>(&self.script(&request, 0..self.limits.len()), HEARTBEAT_TIMEOUT).await;
 
-        let (mut state, now) = (lock(&self.state), Instant::now());
+        let mut state = lock(&self.state);
+        let now = Instant::now();
         let (clock, routers, windows, spent, spent_in_all, cooldowns) = reply.inspect_err(|_| {
             // Redis may have taken them. Counting a call twice is safe, and refunding one twice is not.
             sent.into_iter()
@@ -109,7 +114,8 @@ impl Quota {
 }
 
 async fn run(quota: &Weak<Quota>, tried: mpsc::Sender<()>, shared: Sender<SharedCooldown>) {
-    let (mut tried, mut good_beats) = (Some(tried), 0);
+    let mut tried = Some(tried);
+    let mut good_beats = 0;
     while let Some(quota) = quota.upgrade() {
         let cooldowns = async { quota.connection.connect().await.map(|()| quota.beat())?.await };
         match cooldowns.await {

@@ -191,7 +191,8 @@ impl Quota {
         request: &serde_json::Value,
         limits: impl Iterator<Item = usize>,
     ) -> redis::ScriptInvocation<'static> {
-        let (mut script, server) = (SCRIPT.prepare_invoke(), &self.connection.server);
+        let mut script = SCRIPT.prepare_invoke();
+        let server = &self.connection.server;
         script.key(server.key(&format!("spend:{}", today()))).key(server.key("routers")).key(server.key("rests"));
         script.key(limits.map(|limit| &self.limits[limit].key).collect::<Vec<_>>());
         script.arg(request.to_string());
@@ -199,8 +200,8 @@ impl Quota {
     }
 
     async fn ask_redis(&self, request: &QuotaRequest) -> Result<Result<(Instant, i64), Refusal>, String> {
-        let (provider, limits) =
-            (&self.providers[request.provider].provider, || self.limits_of(request.provider, &request.model));
+        let provider = &self.providers[request.provider].provider;
+        let limits = || self.limits_of(request.provider, &request.model);
         let want = |limit: &SharedLimit| {
             let (interval, burst) = if limit.counts_calls { pace_of(limit.limit) } else { (Duration::ZERO, 1) };
             json!({"limit": limit.limit, "amount": limit.amount(request.tokens), "interval": interval.as_secs_f64() * 1e3, "burst": burst})
@@ -217,7 +218,8 @@ impl Quota {
             json!({"router": self.connection.server.process_id, "wants": wants, "patience": patience, "money": money});
         let (answer, start_millis, delay): (String, i64, u64) =
             self.connection.run(&self.script(&arguments, limits()), RESERVE_TIMEOUT).await?;
-        let (now, delay) = (Instant::now(), Duration::from_millis(delay));
+        let now = Instant::now();
+        let delay = Duration::from_millis(delay);
         Ok(match &*answer {
             "booked" => Ok((now + delay, start_millis)),
             "provider" => Err(over_budget(BudgetKind::Provider, provider.daily_budget)),
@@ -231,11 +233,13 @@ impl Quota {
     }
 
     fn ask_share(&self, request: &QuotaRequest) -> Result<(Instant, i64), Refusal> {
-        let (mut state, now) = (lock(&self.state), Instant::now());
+        let mut state = lock(&self.state);
+        let now = Instant::now();
         if let Some(position) = request.committed {
             self.check_share_of_budgets(&state, request.provider, position)?;
         }
-        let (shares, limits) = (self.local_shares(&mut state), || self.limits_of(request.provider, &request.model));
+        let shares = self.local_shares(&mut state);
+        let limits = || self.limits_of(request.provider, &request.model);
         let start = limits().map(|limit| shares[limit].start_at(request.tokens, now)).fold(now, Instant::max);
         if start > request.waits_until.map_or(now, |until| until.max(now)) {
             return Err(Refusal::RateLimited(start));
@@ -267,7 +271,8 @@ impl Quota {
     }
 
     fn local_shares<'a>(&self, state: &'a mut State) -> &'a mut Vec<Share> {
-        let (seen, now) = (&state.seen, Instant::now());
+        let seen = &state.seen;
+        let now = Instant::now();
         let share = |(index, limit): (usize, &SharedLimit)| {
             let mut used = seen.windows.get(index).cloned().unwrap_or_default();
             // Since that heartbeat the others may have gone on at the full pace.
@@ -349,7 +354,9 @@ impl QuotaLease {
 
 impl Drop for QuotaLease {
     fn drop(&mut self) {
-        let (quota, request, now) = (&self.quota, &self.request, Instant::now());
+        let quota = &self.quota;
+        let request = &self.request;
+        let now = Instant::now();
         let mut state = lock(&quota.state);
         for index in quota.limits_of(request.provider, &request.model) {
             let limit = &quota.limits[index];

@@ -55,12 +55,17 @@ fn log_normal(median: f64, sigma: f64, rng: &mut SmallRng) -> f64 {
 
 /// Runs `calls` calls; then, if it `hangs`, more that are never answered until the detector says so.
 fn run(traffic: Traffic, calls: usize, hangs: bool, seed: u64, counts: &mut Counts) {
-    let (mut rng, mut now) = (SmallRng::seed_from_u64(seed), epoch());
-    let (mut stall, mut events) = (Stall::new(now), BinaryHeap::from([Reverse((now, Event::Arrival))]));
-    let (mut arrived, mut waiting, mut hung_since) = (0, 0, None::<Instant>);
+    let mut rng = SmallRng::seed_from_u64(seed);
+    let mut now = epoch();
+    let mut stall = Stall::new(now);
+    let mut events = BinaryHeap::from([Reverse((now, Event::Arrival))]);
+    let mut arrived = 0;
+    let mut waiting = 0;
+    let mut hung_since = None::<Instant>;
     loop {
         let slowness = if traffic.browns_out && arrived / 1000 % 2 == 1 { 5.0 } else { 1.0 };
-        let (look_at, next_at) = (stall.wants_probe_at().or(stall.verdict_at()), events.peek().map(|next| next.0.0));
+        let look_at = stall.wants_probe_at().or(stall.verdict_at());
+        let next_at = events.peek().map(|next| next.0.0);
         if let Some(at) = look_at.filter(|at| next_at.is_none_or(|next| *at <= next)) {
             now = at;
             match (stall.poll(true, now), hung_since) {
@@ -90,8 +95,9 @@ fn run(traffic: Traffic, calls: usize, hangs: bool, seed: u64, counts: &mut Coun
                 let takes = Duration::from_secs_f64(seconds * slowness);
                 let gap = Duration::from_secs_f64(-(1.0 - rng.random::<f64>()).ln() / traffic.per_second);
                 events.extend([Reverse((now + takes, Event::Reply(takes))), Reverse((now + gap, Event::Arrival))]);
-                (arrived, waiting, counts.tokens) =
-                    (arrived + 1, waiting + 1, counts.tokens + PROMPT_TOKENS + 50.0 * seconds);
+                arrived = arrived + 1;
+                waiting = waiting + 1;
+                counts.tokens = counts.tokens + PROMPT_TOKENS + 50.0 * seconds;
                 stall.call_began(now);
             }
             _ if hung_since.is_some() => {}
@@ -125,17 +131,20 @@ fn hangs_are_found_and_thinking_is_left_alone() {
         Traffic { name: "Brown-out, 1 a minute", per_second: thin, browns_out: true, ..chat },
         Traffic { name: "Cold start, mixed, 1 a second", per_second: 1.0, reasoning: 0.3, is_cold: true, ..chat },
     ] {
-        let (mut counts, life) = (Counts::default(), if traffic.is_cold { 10 } else { CALLS });
+        let mut counts = Counts::default();
+        let life = if traffic.is_cold { 10 } else { CALLS };
         (0..CALLS / life).for_each(|seed| run(traffic, life, false, seed as u64, &mut counts));
         let detect = |seed| {
-            let (mut counts, warm) = (Counts::default(), (traffic.per_second * 5.0) as usize + 1100);
+            let mut counts = Counts::default();
+            let warm = (traffic.per_second * 5.0) as usize + 1100;
             run(traffic, if traffic.is_cold { 0 } else { warm }, true, seed, &mut counts);
             counts.detected_after.as_secs_f64()
         };
         let mut seconds: Vec<f64> = (0..HANGS).map(detect).collect();
         seconds.sort_by(f64::total_cmp);
 
-        let (median, worst) = (seconds[seconds.len() / 2], seconds[seconds.len() - 1]);
+        let median = seconds[seconds.len() / 2];
+        let worst = seconds[seconds.len() - 1];
         let [stalls, raced, probes] =
             [counts.stalls, counts.raced, counts.probes].map(|count| count as f64 * 1e4 / CALLS as f64);
         let spend = 100.0 * (counts.probes as f64 * PROBE_TOKENS / counts.tokens + counts.raced as f64 / CALLS as f64);

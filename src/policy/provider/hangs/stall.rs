@@ -190,7 +190,8 @@ impl Stall {
             }
             State::Probing { verdict_at, patience, .. } if verdict_at <= now => {
                 self.state = State::Stalled;
-                let (silence, usual) = (now - self.silent_since, self.usual_silence());
+                let silence = now - self.silent_since;
+                let usual = self.usual_silence();
                 Some(Finding::Stalled(Evidence { silence, usual, patience }))
             }
             State::Probing { ref mut second_at, .. } => {
@@ -201,7 +202,8 @@ impl Stall {
     }
 
     fn listen(&mut self, since: Instant) {
-        (self.silent_since, self.state) = (since, State::Listening { look_at: since + MIN_SILENCE, probes: 0 });
+        self.silent_since = since;
+        self.state = State::Listening { look_at: since + MIN_SILENCE, probes: 0 };
     }
 
     fn usual_silence(&self) -> Option<Duration> {

@@ -30,10 +30,8 @@ fn a_whole_conversation_goes_from_chat_to_messages() {
             {"role": "user", "content": "go on"},
         ],
     });
-    let (text, uses) = (
-        |text| json!({"type": "text", "text": text}),
-        |id| json!({"type": "tool_use", "id": id, "name": "f", "input": {}}),
-    );
+    let text = |text| json!({"type": "text", "text": text});
+    let uses = |id| json!({"type": "tool_use", "id": id, "name": "f", "input": {}});
     let expected = json!({
         "model": "claude-haiku-5-5", "max_tokens": 50, "stop_sequences": ["x"], "system": [text("one")],
         "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": true},
@@ -154,7 +152,8 @@ fn a_choice_of_tools_goes_only_with_tools() {
 #[test]
 fn half_of_a_surrogate_pair_costs_one_character() {
     let event = |text| format!("data: {{\"choices\":[{{\"delta\":{{\"content\":\"{text}\"}}}}]}}\n\n");
-    let (run, mut answer) = ([r"a\ud83d", "b", r"\ude00c\ud83d\n\ud83d\ude00"].map(event).concat(), Answer::default());
+    let run = [r"a\ud83d", "b", r"\ude00c\ud83d\n\ud83d\ude00"].map(event).concat();
+    let mut answer = Answer::default();
     Decoder::new(Api::Chat).decode_run(run.as_bytes(), &mut answer).unwrap();
     assert_eq!(answer.text, "a\u{fffd}b\u{fffd}c\u{fffd}\n😀");
 }

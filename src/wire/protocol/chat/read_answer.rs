@@ -314,7 +314,8 @@ mod tests {
         let call = |id, name, arguments| json!({"tool_calls": [{"id": id, "function": {"name": name, "arguments": arguments}}]});
         let parts =
             json!({"content": [{"type": "thinking", "thinking": [{"text": "hm"}]}, {"type": "text", "text": "hi"}]});
-        let (mut decoder, mut answer) = (Decoder::default(), Answer::default());
+        let mut decoder = Decoder::default();
+        let mut answer = Answer::default();
         for (delta, finish) in [
             (parts, None),
             (call("a", "f", "{"), None),

@@ -102,7 +102,9 @@ pub(crate) fn reply(answer: &Answer, options: &AnswerOptions) -> Bytes {
         out.object(|out| {
             write_head(&answer.id, "chat.completion", options.unix_time, &answer.model, out);
             out.key("choices").array(|out| out.object(write_choice));
-            answer.usage.iter().for_each(|usage| write_usage(usage, out));
+            if let Some(usage) = &answer.usage {
+                write_usage(usage, out);
+            }
         });
     });
     completion.into()

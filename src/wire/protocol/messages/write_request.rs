@@ -93,7 +93,11 @@ fn write_settings(conversation: &Conversation, generation: Generation, left_out:
     let thinking = thinking(conversation, generation, cap);
     out.optional("thinking", thinking.as_deref());
     let is_thinking = thinking.is_some() && conversation.effort > Some(Effort::None);
-    write_sampling(conversation, generation != Generation::Adaptive && !is_thinking, left_out, out);
+    if generation == Generation::Adaptive || is_thinking {
+        leave_out_sampling(conversation, left_out);
+    } else {
+        write_sampling(conversation, left_out, out);
+    }
 
     let effort = conversation.effort.filter(|_| generation != Generation::Budgeted);
     if conversation.effort.is_some() && effort.is_none() && thinking.is_none() {
@@ -140,14 +144,22 @@ fn continues_a_foreign_turn(conversation: &Conversation) -> bool {
 }
 
 /// Claude takes one of the two at most, and a temperature up to 1.
-fn write_sampling(conversation: &Conversation, is_allowed: bool, left_out: &mut LeftOut, out: &mut Writer) {
+fn leave_out_sampling(conversation: &Conversation, left_out: &mut LeftOut) {
+    if conversation.temperature.is_some() {
+        left_out.note("temperature");
+    }
+    if conversation.top_p.is_some() {
+        left_out.note("top_p");
+    }
+}
+
+fn write_sampling(conversation: &Conversation, left_out: &mut LeftOut, out: &mut Writer) {
     match conversation.temperature {
-        Some(_) if !is_allowed => left_out.note("temperature"),
         Some(temperature) if temperature.parse().is_ok_and(|value: f64| value > 1.0) => out.key("temperature").raw("1"),
         temperature => out.optional("temperature", temperature),
     }
     match conversation.top_p {
-        Some(_) if !is_allowed || conversation.temperature.is_some() => left_out.note("top_p"),
+        Some(_) if conversation.temperature.is_some() => left_out.note("top_p"),
         top_p => out.optional("top_p", top_p),
     }
 }

@@ -113,7 +113,9 @@ impl Item {
                 Kind::Reasoning { encrypted } => {
                     out.key("type").escaped("reasoning");
                     out.key("summary").array(write_parts);
-                    encrypted.iter().for_each(|encrypted| out.key("encrypted_content").text(encrypted));
+                    if let Some(encrypted) = encrypted {
+                        out.key("encrypted_content").text(encrypted);
+                    }
                 }
                 Kind::Text | Kind::Refusal => {
                     out.raw(r#""type":"message","role":"assistant""#);
