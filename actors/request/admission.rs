@@ -128,7 +128,7 @@ async fn reserve(
         return Err(refusal);
     }
     match job {
-        Some(id) if !shared.cluster.mark_job_sent(&id).await => Err(Refusal::QueueFull),
+        Some(id) if !shared.cluster.mark_job_sent(&id).await => Err(Refusal::JobNotRecorded),
         _ => Ok(permit),
     }
 }

@@ -91,6 +91,7 @@ impl FailoverLoop {
 
     /// Tells the Router what has happened, and returns its decision.
     pub async fn report(&mut self, cause: Cause, cache: &CacheAccess) -> Result<Step, Error> {
+        // The plan travels in the message. If this future is dropped meanwhile, the request is over anyway.
         let failover = Failover {
             cause,
             plan: std::mem::replace(&mut self.plan, Plan::new(Vec::new(), Duration::ZERO, now())),
@@ -209,10 +210,10 @@ impl FailoverLoop {
             } else {
                 Failure::abandoned("another attempt was answered first")
             };
-            loser.end_race(if loser.id < winner.id { RaceResult::Won } else { RaceResult::Undecided });
+            loser.end_race(if loser.id < winner.id { RaceResult::RacerWon } else { RaceResult::Undecided });
             self.trace.attempts.push(loser.finish(Some(&failure), now));
         }
-        winner.end_race(RaceResult::Lost);
+        winner.end_race(RaceResult::OriginalWon);
         self.admissions.clear();
         self.plan.answered(winner.id);
         winner
@@ -230,7 +231,7 @@ impl FailoverLoop {
         Cause::Failed(attempt.id, failure)
     }
 
-    /// Cancels what is still running, and words the error.
+    /// Words the error. Attempts can still be running only when the deadline has passed, and are then cancelled.
     pub fn give_up(&mut self, kind: ErrorKind) -> Error {
         let may_have_run = self.request.has_side_effects() && !self.in_flight.is_empty();
         for mut attempt in self.in_flight.drain(..) {

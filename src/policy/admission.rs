@@ -140,6 +140,8 @@ pub(crate) enum Refusal {
     /// `max_concurrent` is reached.
     Busy,
     QueueFull,
+    /// Redis could not record that a job with side effects is being sent.
+    JobNotRecorded,
     OverBudget {
         kind: BudgetKind,
         limit: Usd,
@@ -158,7 +160,7 @@ impl Refusal {
             Self::Down(outage, _) => Some(outage.next_probe),
             Self::Cooldown(at) | Self::RateLimited(at) => Some(*at),
             Self::OnTrial | Self::Slow | Self::NoSuccessYet => Some(now),
-            Self::Busy | Self::QueueFull | Self::BudgetReserved => Some(now),
+            Self::Busy | Self::QueueFull | Self::JobNotRecorded | Self::BudgetReserved => Some(now),
             Self::OverBudget { resets, .. } => *resets,
             Self::Drained | Self::Unpriced => None,
         }
@@ -177,6 +179,7 @@ impl Refusal {
             Self::RateLimited(at) => format!("is at its `rpm` or `tpm`, with no room for {}", left(at)),
             Self::Busy => "is at its `max_concurrent`".into(),
             Self::QueueFull => "has a full queue".into(),
+            Self::JobNotRecorded => "was not asked, since Redis could not record the job as sent".into(),
             Self::OverBudget { kind, limit, resets } => {
                 let setting = match kind {
                     BudgetKind::Provider => "its `daily_budget_usd`",

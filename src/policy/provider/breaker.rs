@@ -159,6 +159,8 @@ impl Breaker {
     }
 
     /// Ends an attempt without a result. Returns whether it was admitted in this generation.
+    ///
+    /// Requests wait for one probe after an unusable verdict, so the end of that probe also ends their wait.
     pub fn release(&mut self, admitted: Generation) -> bool {
         let is_current = self.is_current(admitted);
         match &mut self.state {

@@ -310,7 +310,7 @@ fn may_wait_out(request: &AdmissionRequest, refusal: &Refusal) -> bool {
         Refusal::Down(outage, _) => request.terms.waits_out_outage && outage.is_worth_waiting,
         Refusal::Cooldown(at) | Refusal::RateLimited(at) => *at <= until,
         Refusal::Busy | Refusal::OnTrial | Refusal::Slow | Refusal::NoSuccessYet => true,
-        Refusal::Drained | Refusal::QueueFull => false,
+        Refusal::Drained | Refusal::QueueFull | Refusal::JobNotRecorded => false,
         Refusal::OverBudget { .. } | Refusal::BudgetReserved | Refusal::Unpriced => false,
     })
 }

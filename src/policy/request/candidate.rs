@@ -40,11 +40,13 @@ enum LastError {
 pub(crate) struct Candidate {
     /// Its index in the route.
     pub target: usize,
-    /// The repairs that its refusals have called for.
+    /// The repairs that its rejections have called for.
     pub repairs: Vec<Repair>,
     /// It answered that the request was invalid.
     pub has_rejected: bool,
     pub(super) state: State,
+    /// It is excluded as soon as none of its attempts is running.
+    pub(super) is_excluded: bool,
     pub(super) need: Need,
     pub(super) attempts: u32,
     /// An attempt of this request has counted against its breaker.
@@ -64,6 +66,7 @@ impl Candidate {
             repairs: Vec::new(),
             has_rejected: false,
             state: State::Ready,
+            is_excluded: false,
             need: Need::Ordinary,
             attempts: 0,
             has_failed: false,
@@ -122,7 +125,8 @@ impl Candidate {
         let is_hopeless = failure.is_final
             || failure.delivery == Delivery::TimedOut
             || (verdict == Verdict::Unusable && self.has_failed);
-        self.state = if is_mismatch || is_hopeless { State::Excluded } else { State::Failed };
+        self.is_excluded |= is_mismatch || is_hopeless;
+        self.state = if self.is_excluded { State::Excluded } else { State::Failed };
         self.has_failed |= matches!(verdict, Verdict::Fault | Verdict::Unusable) && !failure.is_local();
         self.has_rejected = failure.is_rejection();
         self.last_fault = (verdict == Verdict::Fault && !failure.is_local()).then_some(now);

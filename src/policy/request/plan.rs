@@ -45,8 +45,8 @@ pub(crate) struct Plan {
     pub hedge_after: Option<Duration>,
     retries: Retries,
     running: Vec<RunningAttempt>,
-    /// The number of attempts started, which is also the next one's id.
-    started: AttemptId,
+    /// Also the number of attempts that have started.
+    next_id: AttemptId,
     /// Two attempts have run at once since there was last none.
     has_raced: bool,
     /// How long the request may take until its answer begins, and likewise each recovery of its stream.
@@ -63,7 +63,7 @@ impl Plan {
             hedge_after: None,
             retries: Retries::new(candidates, now + time_limit),
             running: Vec::new(),
-            started: 0,
+            next_id: 0,
             has_raced: false,
             time_limit,
             wait_ends: None,
@@ -136,13 +136,13 @@ impl Plan {
 
     /// Asks this candidate first, because it holds the conversation.
     pub fn prefer(&mut self, candidate: usize) {
-        self.retries.preferred = Some(candidate);
+        self.retries.holder = Some(candidate);
     }
 
     /// Rules out every other candidate, before any has been asked.
     pub fn keep_only(&mut self, candidate: usize) {
         self.retries.candidates = vec![self.retries.candidates.swap_remove(candidate)];
-        self.retries.preferred = None;
+        self.retries.holder = None;
     }
 
     /// Records that a permit has come, which ends the wait.
@@ -152,8 +152,8 @@ impl Plan {
 
     /// Records that an attempt has been sent.
     pub fn started(&mut self, candidate: usize, now: Instant) -> AttemptId {
-        let id = self.started;
-        self.started += 1;
+        let id = self.next_id;
+        self.next_id += 1;
         if self.running.is_empty() {
             self.hedge_at = self.hedge_after.filter(|_| !self.has_side_effects).map(|delay| now + delay);
         } else {
@@ -205,9 +205,8 @@ impl Plan {
         if self.running_at(candidate) > 0 {
             self.retries.keep_running(candidate);
         }
-        // While another attempt runs, a rejection only ends the race.
+        self.retries.update_validity(candidate, failure, at.config);
         if self.running.is_empty() {
-            self.retries.update_validity(candidate, failure, at.config);
             self.hedge_at = None;
             // A race may have given up on candidates that deserve another chance now.
             if std::mem::take(&mut self.has_raced) {
@@ -222,7 +221,9 @@ impl Plan {
         // A repeat at the same provider keeps the model, and shows whether the first attempt is stuck or thinking.
         let is_model_alive = matches!(reason, RaceReason::Straggler | RaceReason::Stranded);
         let own = self.attempt(id).map(|attempt| attempt.candidate);
-        match own.filter(|own| is_model_alive && self.running_at(*own) < MAX_COPIES) {
+        match own
+            .filter(|own| is_model_alive && self.running_at(*own) < MAX_COPIES && !self.candidates()[*own].is_excluded)
+        {
             Some(own) if self.are_all_overdue() && self.retries.take_retry_token(at) => self.admit(own, at),
             _ => self.next(at),
         }
@@ -268,12 +269,15 @@ impl Plan {
         let is_race = !self.running.is_empty();
         let is_hedge = is_race && self.running.iter().all(|attempt| attempt.race == Some(RaceReason::Hedge));
         let keeps_model = |attempt: &RunningAttempt| {
-            attempt.race == Some(RaceReason::Straggler) && at.now < attempt.started + STRAGGLER_FAILOVER_AFTER
+            let is_down = (at.is_down)(self.candidates()[attempt.candidate].target);
+            attempt.race == Some(RaceReason::Straggler)
+                && !is_down
+                && at.now < attempt.started + STRAGGLER_FAILOVER_AFTER
         };
         if is_race && self.running.iter().all(keeps_model) {
             return self.race_later(at.now + RACE_RETRY_DELAY);
         }
-        match self.retries.next(at) {
+        match self.retries.schedule_next(at) {
             Next::Admit(candidate) => self.admit(candidate, at),
             _ if is_hedge => self.race_later(at.now),
             Next::Wait { .. } if !is_race && at.has_stale_answer => give_up(ErrorKind::Unavailable),
@@ -300,7 +304,7 @@ impl Plan {
     }
 
     fn purpose(&self) -> Purpose {
-        match self.started {
+        match self.next_id {
             _ if !self.running.is_empty() => Purpose::Race,
             0 => Purpose::First,
             _ => Purpose::Retry,

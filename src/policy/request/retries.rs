@@ -34,8 +34,10 @@ pub(super) enum Next {
 pub(super) struct Retries {
     pub candidates: Vec<Candidate>,
     pub rejections: Rejections,
-    /// The candidate to ask next: it holds the conversation, or is to get a repaired request.
-    pub preferred: Option<usize>,
+    /// The candidate to ask first, because it holds the conversation.
+    pub holder: Option<usize>,
+    /// The candidate to ask next, with a repaired request.
+    repairing: Option<usize>,
     /// The candidate that has just failed, and that `tries` or `on_limit` wants retried before any other.
     pub retry_first: Option<usize>,
     pub deadline: Instant,
@@ -54,7 +56,8 @@ impl Retries {
         Self {
             candidates,
             rejections: Rejections::default(),
-            preferred: None,
+            holder: None,
+            repairing: None,
             retry_first: None,
             deadline,
             attempts: 0,
@@ -105,8 +108,9 @@ impl Retries {
 
     /// Takes back an attempt that says nothing against its provider, so that it does not count as one.
     pub fn refund_attempt(&mut self, index: usize) {
-        self.candidates[index].state = State::Ready;
-        self.candidates[index].attempts -= 1;
+        let candidate = &mut self.candidates[index];
+        candidate.state = if candidate.is_excluded { State::Excluded } else { State::Ready };
+        candidate.attempts -= 1;
         self.attempts -= 1;
     }
 
@@ -121,7 +125,7 @@ impl Retries {
             && self.candidates[index].repairs.len() < MAX_REPAIRS
         {
             self.candidates[index].repairs.push(repair.clone());
-            self.preferred = Some(index);
+            self.repairing = Some(index);
             return self.refund_attempt(index);
         }
         // A shortage on our own machine is waited out as a limit is.
@@ -135,9 +139,12 @@ impl Retries {
         self.forget_refusals();
     }
 
-    /// Counts a failure as an opinion on the request, unless the request is being repaired.
+    /// Counts a failure as an opinion on the request, unless the request is being repaired. While another attempt
+    /// runs, that one is the second opinion, so only a final rejection counts.
     pub fn update_validity(&mut self, index: usize, failure: &Failure, config: &Config) {
-        if self.preferred != Some(index) {
+        let is_race = self.candidates.iter().any(|candidate| candidate.state == State::Running);
+        let is_final = failure.is_final || !config.retry.second_opinion;
+        if self.repairing != Some(index) && (is_final || !is_race) {
             self.rejections.update_validity(failure, &config.retry);
         }
     }
@@ -155,8 +162,9 @@ impl Retries {
         self.has_retry_token
     }
 
-    pub fn next(&mut self, at: &mut Situation<impl Rng>) -> Next {
-        if let Some(candidate) = self.preferred.take() {
+    /// Chooses the next attempt or wait. This draws any backoff, and charges the retry budget for a retry.
+    pub fn schedule_next(&mut self, at: &mut Situation<impl Rng>) -> Next {
+        if let Some(candidate) = self.repairing.take().or_else(|| self.holder.take()) {
             return Next::Admit(candidate);
         }
         if self.rejections.validity == Validity::Invalid {
@@ -166,7 +174,7 @@ impl Retries {
         if self.rejections.is_context_full() {
             self.set_state(State::GivenUp, |candidate| candidate.attempts > 1 && candidate.state == State::Failed);
         }
-        // The first attempt at each provider is subject to neither `max_attempts` nor the retry budget.
+        // The first attempt at each provider is always allowed, whatever `max_attempts` and the retry budget say.
         if self.attempts > 0 && !self.may_retry(at) {
             self.set_state(State::GivenUp, |candidate| {
                 candidate.attempts > 0 && !matches!(candidate.state, State::Running | State::Excluded)
@@ -176,7 +184,7 @@ impl Retries {
             // A second opinion is not worth a wait.
             self.ready_now(at).unwrap_or(Next::GiveUp)
         } else {
-            self.retry_same(at).or_else(|| self.ready_now(at)).unwrap_or_else(|| self.wait(at))
+            self.retry_same(at).or_else(|| self.ready_now(at)).unwrap_or_else(|| self.schedule_wait(at))
         };
         let asked = match &next {
             Next::Admit(candidate) => std::slice::from_ref(candidate),
@@ -245,7 +253,7 @@ impl Retries {
         }
     }
 
-    fn wait(&mut self, at: &mut Situation<impl Rng>) -> Next {
+    fn schedule_wait(&mut self, at: &mut Situation<impl Rng>) -> Next {
         self.schedule_retries(0..self.candidates.len(), at);
         let wait_limit = self.wait_limit(at);
         let mut queues = self.queues_for_limits(wait_limit, at.now);

@@ -145,6 +145,10 @@ fn invalid() -> Failure {
     error(Verdict::CallersFault, ErrorClass::BadRequest)
 }
 
+fn filtered() -> Failure {
+    changed(invalid(), |failure| failure.is_final = true)
+}
+
 fn changed(mut failure: Failure, change: impl FnOnce(&mut Failure)) -> Failure {
     change(&mut failure);
     failure
@@ -187,11 +191,10 @@ fn refusals() {
 #[rustfmt::skip]
 fn rejections() {
     let repairable = || changed(invalid(), |failure| failure.repair = Some(Repair::Avoid(crate::types::Api::Chat)));
-    let filtered = changed(invalid(), |failure| failure.is_final = true);
     let too_long = || error(Verdict::CannotServe, ErrorClass::ContextOverflow);
     given("").expect([Fails(invalid()), Fails(invalid())], "a b Rejected");
     given("").expect([Fails(invalid()), Refuses(|_| Refusal::Busy)], "a b Rejected");
-    given("").expect([Fails(filtered)], "a Rejected");
+    given("").expect([Fails(filtered())], "a Rejected");
     given("").expect([Fails(repairable()), Fails(invalid())], "a a b");
     given("").expect([Fails(too_long()), Fails(fault()), Timer, Fails(fault())], "a b wait() b Rejected");
     given("[retry]\nsecond_opinion = false").expect([Fails(invalid())], "a Rejected");
@@ -220,6 +223,8 @@ fn races() {
     given("").expect([Overdue(Straggler, 3), drained()], "a a later(5)");
     given("").expect([Overdue(Straggler, 3), Fails(fault())], "a a later(5)");
     given("").expect([Overdue(Straggler, 60), drained()], "a a b");
+    given("").expect([Overdue(Stall, 3), Fails(filtered()), Fails(fault())], "a b later(5) Rejected");
+    given("").expect([Overdue(Straggler, 3), Fails(Failure::timeout("")), Fails(fault()), Fails(fault()), Timer], "a a later(5) b wait() b");
     hedged().expect([Timer], "a b");
     hedged().expect([Timer, Refuses(|_| Refusal::Busy)], "a b later(0)");
     hedged().with(|it| assert!(it.budgets.hedges.spend(it.now))).expect([Timer], "a continue");

@@ -1,6 +1,6 @@
 //! The three protocols. Each has a folder with one reader and one writer for requests, and the same for answers.
 //!
-//! This file dispatches on [`Api`], so that the rest of the program need not know one protocol from another.
+//! This file dispatches on [`Api`]. `docs/architecture.md` lists the other places that tell protocols apart.
 
 mod answer;
 pub(crate) mod chat;

@@ -32,9 +32,9 @@ pub(super) enum ProbeResult {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum RaceResult {
     /// The second attempt answered first.
-    Won,
+    RacerWon,
     /// The original answered after all.
-    Lost,
+    OriginalWon,
     Undecided,
 }
 
@@ -105,7 +105,7 @@ impl<R> HangDetector<R> {
     }
 
     pub fn on_race_ended(&mut self, _: RaceReason, result: RaceResult) {
-        self.races.end(result == RaceResult::Won);
+        self.races.end(result == RaceResult::RacerWon);
     }
 
     pub fn poll(&mut self, now: Instant) -> Option<Finding<R>> {
