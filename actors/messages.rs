@@ -1,6 +1,9 @@
 //! Every message between the actors. Those that callers send are in `src/api`.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use actix::Message;
 use tokio::sync::oneshot;
@@ -70,6 +73,8 @@ pub(super) struct Outcome {
 pub(super) enum Progress {
     LeftQueue(Arc<str>, QueuePosition),
     FirstContent(Grant, FirstContent),
+    /// A stream has lately taken this long for each token.
+    Pace(Grant, Duration),
     /// An attempt has been silent for a while, and wants to be told if it should be raced.
     Watch(Grant, oneshot::Sender<RacePermit>),
     RaceEnded {

@@ -253,7 +253,8 @@ impl Handler<Progress> for Provider {
                 state.on_first_content(&grant, &first, now);
                 handle.record_latency(first.at - grant.issued);
             }
-            Progress::Watch(grant, watcher) => state.watch(&grant, watcher, now),
+            Progress::Pace(grant, per_token) => state.on_pace(&grant, per_token, now),
+            Progress::Watch(grant, watcher) => state.watch(&grant, watcher),
             Progress::RaceEnded { model, reason, result } => state.on_race_ended(&model, reason, result, now),
             Progress::Overruled(model) => state.on_overruled(&model, now),
             Progress::Recheck(grant, reply) => {

@@ -33,6 +33,8 @@ pub(in crate::actors) struct Permit {
     pub committed_today: Option<Usd>,
     /// Its share of the limits in Redis.
     pub lease: Option<QuotaLease>,
+    /// The time for each token, of a stream that was too short to report that while it ran.
+    pub pace: Option<Duration>,
     tariff: Tariff,
     response: ResponseMeta,
     /// The usage that the provider has reported so far.
@@ -52,6 +54,7 @@ impl Permit {
             reserved: Usd::ZERO,
             committed_today: None,
             lease: None,
+            pace: None,
             tariff,
             response: ResponseMeta::default(),
             billing: None,
@@ -96,6 +99,10 @@ impl Permit {
         let first = FirstContent { at: now, cooldown: self.response.cooldown.take() };
         self.provider.tell(Progress::FirstContent(self.grant.clone(), first));
         self.grant.end_trial();
+    }
+
+    pub fn report_pace(&self, per_token: Duration) {
+        self.provider.tell(Progress::Pace(self.grant.clone(), per_token));
     }
 
     /// Ends when the Provider says that this attempt should be raced.
@@ -162,6 +169,7 @@ impl Permit {
             usage: attempt.usage,
             duration: self.duration(now),
             answered_after: self.duration(now).filter(|_| failure.is_none() && !self.is_streaming),
+            pace: self.pace,
             cooldown: self.response.cooldown,
             at: now,
         };

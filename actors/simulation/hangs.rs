@@ -56,23 +56,137 @@ fn a_last_event_that_fails_is_a_cut_even_without_its_blank_line() {
 }
 
 #[test]
-fn a_model_that_thinks_is_never_paid_for_twice() {
+fn a_model_that_thinks_keeps_its_requests_and_is_seldom_paid_twice() {
     World::run(&["", ""], "", async |world, [a, b, _]| {
         world.warm_up().await;
-        a.set_for_requests(well().delay(secs(300.0)));
-        assert_eq!(sources(&world.traffic(10, 0.0, |_| hello()).await), "a".repeat(10));
-        assert_eq!((b.requests(), a.seen(Received::is_probe).len()), (0, 8));
+        a.set_for_requests(well().delay(secs(100.0)));
+        for expected_repeats in [5, 0] {
+            let before = a.requests();
+            assert_eq!(sources(&world.traffic(100, 0.0, |_| hello()).await), "a".repeat(100));
+            assert_eq!((a.requests() - before - 100, b.requests()), (expected_repeats, 0));
+        }
     });
 }
 
 #[test]
-fn a_flowing_stream_is_a_sign_of_life() {
+fn a_stream_that_flows_on_hides_no_hang_and_is_left_alone() {
     World::run(&["", ""], "", async |world, [a, ..]| {
         world.warm_up().await;
         a.set(Behaviour::hang());
-        a.script.queue([Behaviour::answer("word ".repeat(100)).pace(secs(0.3)), well().delay(secs(25.0))]);
-        let (_, reply) = tokio::join!(world.stream(hello().stream()), async { world.reply().await });
-        assert_eq!((verdicts(reply.attempts()), a.seen(Received::is_probe).len()), ("a:success".into(), 0));
+        a.script.queue([Behaviour::answer("word ".repeat(100)).pace(secs(0.3))]);
+        let later = async {
+            sleep(secs(1.0)).await;
+            world.send(hello()).await
+        };
+        let ((text, _), (reply, took)) = tokio::join!(world.stream(hello().stream()), later);
+        assert_eq!((text, reply.unwrap().provider(), took.round()), ("word ".repeat(100), "b", 3.0));
+    });
+}
+
+#[test]
+fn a_stuck_attempt_is_repeated_at_its_own_provider_and_counts_against_it() {
+    World::run(&["", ""], "", async |world, [a, b, _]| {
+        world.warm_up().await;
+        let mut count = 0;
+        a.script.respond_with(move |_| {
+            count += 1;
+            if count % 20 == 0 { Behaviour::hang() } else { well() }
+        });
+        let answers = world.traffic(200, 0.05, |_| hello()).await;
+        assert!(sources(&answers) == "a".repeat(200) && slowest(&answers) < 3.5 && b.requests() == 0);
+        assert_eq!(world.status(0).await.health, Health::Degraded);
+    });
+}
+
+#[test]
+fn attempts_that_a_short_hang_swallowed_are_all_rescued() {
+    for providers in [&["", ""][..], &[""]] {
+        World::run(providers, "", async |world, [a, b, _]| {
+            world.warm_up().await;
+            a.set(Behaviour::hang());
+            b.set(well().delay(secs(2.0)));
+            let recover = async {
+                sleep(secs(5.0)).await;
+                a.set(well());
+            };
+            let (answers, ()) = tokio::join!(world.traffic(500, 0.02, |_| hello()), recover);
+            // Without a backup all repeats are retries, and some have to wait for the retry budget.
+            assert!(!sources(&answers).contains('!') && slowest(&answers) < 17.0, "{}", slowest(&answers));
+        });
+    }
+}
+
+#[test]
+fn without_history_a_hang_costs_twelve_seconds_or_half_the_deadline() {
+    for (request, seconds) in [(hello(), 12.0), (hello().deadline(secs(6.0)), 3.0)] {
+        World::run(&["", ""], "", async |world, [a, ..]| {
+            a.set(Behaviour::hang());
+            let (reply, took) = world.send(request).await;
+            assert_eq!((reply.unwrap().provider(), took.round()), ("b", seconds));
+        });
+    }
+}
+
+#[test]
+fn the_silences_of_callers_who_give_up_add_up() {
+    World::run(&["", ""], "", async |world, [a, ..]| {
+        a.set(Behaviour::hang());
+        let mut answered = Vec::new();
+        for _ in 0..5 {
+            answered.push(tokio::time::timeout(secs(3.0), world.reply()).await.is_ok());
+        }
+        assert_eq!(answered, [false, false, false, true, true]);
+    });
+}
+
+#[test]
+fn a_rejected_probe_is_sent_bare_and_otherwise_proves_nothing() {
+    for (rejects_bare, seconds) in [(false, 3.0), (true, 20.0)] {
+        World::run(&["", ""], "", async |world, [a, ..]| {
+            world.warm_up().await;
+            a.script.respond_with(move |received| match received.json().as_object() {
+                Some(fields) if received.is_probe() && (rejects_bare || fields.len() > 2) => {
+                    Behaviour::error(400, "no")
+                }
+                _ => Behaviour::hang(),
+            });
+            let (reply, took) = world.send(hello()).await;
+            assert_eq!((reply.unwrap().provider(), took.round()), ("b", seconds));
+        });
+    }
+}
+
+#[test]
+fn a_brown_out_is_avoided_while_the_backup_is_faster_and_until_it_ends() {
+    for (backup_seconds, expected) in [(0.1, 'b'), (20.0, 'a')] {
+        World::run(&["", ""], "", async |world, [a, b, _]| {
+            b.set(well().delay(secs(backup_seconds)));
+            world.send(hello().providers(["b"])).await.0.unwrap();
+            world.warm_up().await;
+            a.set(well().delay(secs(1.8)));
+            let late = sources(&world.traffic(600, 0.5, |_| hello()).await[100..]);
+            assert!(late.matches(expected).count() > 480, "{late}");
+            a.set(well());
+            sleep(secs(11.0)).await;
+            assert_eq!(sources(&world.traffic(5, 0.0, |_| hello()).await), "aaaaa");
+        });
+    }
+}
+
+#[test]
+fn streams_that_trickle_send_new_requests_elsewhere() {
+    World::run(&["", ""], "", async |world, [a, ..]| {
+        let words = |pace| Behaviour::answer("word ".repeat(30)).pace(secs(pace));
+        let provider = async || world.stream(hello().stream()).await.1.unwrap().provider().to_owned();
+        a.set_for_requests(words(0.01));
+        join_all((0..5).map(|_| provider())).await;
+        a.set_for_requests(words(0.35));
+        assert_eq!([provider().await, provider().await], ["a", "b"]);
+        assert!(world.status(0).await.reason.unwrap().starts_with("slow: streams"));
+        a.set_for_requests(words(0.01));
+        sleep(secs(30.0)).await;
+        assert_eq!([provider().await, provider().await], ["a", "a"]);
+        assert_eq!(world.status(0).await.health, Health::Healthy);
     });
 }
 
@@ -116,7 +230,7 @@ fn a_stalled_call_is_raced_as_soon_as_a_backup_returns() {
 }
 
 #[test]
-fn races_come_in_growing_waves_and_leave_out_requests_that_can_act() {
+fn races_come_in_growing_waves_and_leave_out_requests_with_side_effects() {
     World::run(&["", ""], "", async |world, [a, b, _]| {
         world.warm_up().await;
         a.set(Behaviour::hang());
@@ -124,7 +238,7 @@ fn races_come_in_growing_waves_and_leave_out_requests_that_can_act() {
         let acting = world.error(hello().field("background", true));
         let (answers, (error, _)) = tokio::join!(world.traffic(448, 0.0, |_| hello()), acting);
         let waves = [4.0, 5.0, 6.0].map(|end| answers.iter().filter(|(_, took)| took.round() == end).count());
-        assert_eq!((waves, error.kind(), b.requests()), ([64, 128, 256], ErrorKind::OutcomeUnknown, 448));
+        assert_eq!((waves, error.kind(), b.requests()), ([56, 224, 168], ErrorKind::OutcomeUnknown, 448));
     });
 }
 

@@ -76,11 +76,14 @@ async fn probe(mut permit: Box<Permit>, shared: &Shared) {
     permit.finish(result.err().as_ref(), now());
 }
 
-/// Repairs and resends a probe that is rejected, since only an answer shows that the model works.
+/// Only an answer shows that the model works, so a rejected probe is repaired, and at last sent in its barest form.
 async fn send_probe(permit: &Permit, shared: &Shared) -> Result<FirstResponse, Failure> {
     let client = Rc::new(Client::new(permit.provider.connector.clone()));
-    let (api, body) = protocol::probe(permit.grant.api, &permit.grant.model, permit.provider.settings().preset);
-    let request = Arc::new(Request::parse(api, body).map_err(|_| Failure::abandoned("the probe cannot be written"))?);
+    let (api, [usual, bare]) =
+        protocol::probes(permit.grant.api, &permit.grant.model, permit.provider.settings().preset);
+    let parse = |body| Request::parse(api, body).map(Arc::new).map_err(|_| Failure::abandoned("the probe is invalid"));
+    let mut request = parse(usual)?;
+    let mut bare = Some(parse(bare)?);
     let mut repairs = Vec::new();
     loop {
         let attempt = UpstreamRequest {
@@ -90,10 +93,16 @@ async fn send_probe(permit: &Permit, shared: &Shared) -> Result<FirstResponse, F
             repairs: repairs.clone(),
             forwarded: Forwarded::default(),
         };
-        let result = attempt.send(client.clone(), shared.memory.permit(), now()).await;
-        match result.as_ref().err().and_then(|failure| failure.repair.clone()) {
-            Some(repair) if repairs.len() < MAX_PROBE_REPAIRS => repairs.push(repair),
-            _ => return result,
+        let failure = match attempt.send(client.clone(), shared.memory.permit(), now()).await {
+            Ok(response) => return Ok(response),
+            Err(failure) => failure,
+        };
+        if let Some(repair) = failure.repair.clone().filter(|_| repairs.len() < MAX_PROBE_REPAIRS) {
+            repairs.push(repair);
+        } else if let Some(bare) = bare.take_if(|_| failure.is_rejection()) {
+            request = bare;
+        } else {
+            return Err(failure);
         }
     }
 }

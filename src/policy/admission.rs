@@ -30,7 +30,7 @@ impl QueuePosition {
 pub(crate) enum Need {
     #[default]
     Ordinary,
-    /// No other provider can take the request now, so it is admitted beyond a half-open breaker's trials.
+    /// No other provider can take the request now, so it is admitted even by a slow or half-open one.
     LastChoice,
     /// No other provider is worth waiting for, so it bypasses a breaker that a stall has opened.
     Bypass,
@@ -51,10 +51,17 @@ pub(crate) struct Terms {
     pub waits_out_outage: bool,
     /// It failed here at that time, and starts only once something has succeeded since.
     pub needs_success_after: Option<Instant>,
-    /// The time until the request's deadline, if another provider could still be tried.
-    pub time_left: Option<Duration>,
-    /// The usual latency of the provider that it would go to next, if that is known.
-    pub backup_latency: Option<Duration>,
+    /// Set if the request has another provider still to try.
+    pub backup: Option<Backup>,
+}
+
+/// The provider that a request would go to next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Backup {
+    /// The time until the request's deadline.
+    pub time_left: Duration,
+    /// Its usual latency, if that is known.
+    pub latency: Option<Duration>,
 }
 
 /// Asks a provider whether one attempt may start.

@@ -11,7 +11,9 @@ pub(crate) mod request;
 mod samples;
 mod windowed_counter;
 
-pub(crate) use admission::{AdmissionRequest, BudgetKind, Grant, Need, QueuePosition, RaceReason, Refusal, Terms};
+pub(crate) use admission::{
+    AdmissionRequest, Backup, BudgetKind, Grant, Need, QueuePosition, RaceReason, Refusal, Terms,
+};
 pub(crate) use samples::Samples;
 
 /// The same cases on every run.

@@ -1,6 +1,7 @@
 //! Passes a provider's stream on to the caller, until it is whole or cannot go on.
 
 mod downstream;
+mod pace;
 mod recovery;
 mod silence;
 
@@ -12,6 +13,7 @@ use tokio::{sync::mpsc, time::sleep_until};
 
 use self::{
     downstream::{Downstream, join},
+    pace::PaceMeter,
     silence::Silence,
 };
 use super::{
@@ -50,12 +52,13 @@ struct Upstream {
     attempt: InFlight,
     stream: Box<UpstreamStream>,
     silence: Silence,
+    pace: PaceMeter,
 }
 
 impl Upstream {
     fn new(attempt: InFlight, stream: Box<UpstreamStream>) -> Self {
         let silence = Silence::new(&attempt.permit.provider.settings().timeouts, now());
-        let mut upstream = Self { attempt, stream, silence };
+        let mut upstream = Self { attempt, stream, silence, pace: PaceMeter::default() };
         upstream.on_chunk();
         upstream
     }
@@ -64,9 +67,16 @@ impl Upstream {
     fn on_chunk(&mut self) {
         let now = now();
         self.attempt.permit.record_usage(&self.stream);
-        if self.silence.on_chunk(&self.stream.reader, now) {
-            self.attempt.permit.on_content(now);
-            self.attempt.watch_from(now + WATCH_AFTER);
+        if !self.silence.on_chunk(&self.stream.reader, now) {
+            return;
+        }
+        self.attempt.permit.on_content(now);
+        self.attempt.watch_from(now + WATCH_AFTER);
+        // Reasoning may be hidden or summarised, so only the answer has a pace.
+        if self.stream.reader.has_answer()
+            && let Some(per_token) = self.pace.on_content(self.stream.reader.estimated_output_tokens(), now)
+        {
+            self.attempt.permit.report_pace(per_token);
         }
     }
 }
@@ -148,7 +158,11 @@ impl<'a> Relay<'a> {
     async fn relay_to_end(&mut self, mut upstream: Upstream) -> Result<(ReplyMeta, Box<UpstreamStream>), Error> {
         loop {
             upstream = match self.forward(&mut upstream).await {
-                StopReason::Whole(last) => return Ok((self.finish(upstream.attempt, last).await?, upstream.stream)),
+                StopReason::Whole(last) => {
+                    upstream.attempt.permit.pace =
+                        upstream.pace.of_short_answer(upstream.stream.reader.estimated_output_tokens());
+                    return Ok((self.finish(upstream.attempt, last).await?, upstream.stream));
+                }
                 StopReason::Cut(failure) => Box::pin(self.on_cut(upstream, failure)).await?,
                 StopReason::Stalled(silence) => Box::pin(self.on_stalled(upstream, silence)).await?,
                 reason @ (StopReason::CallerLeft | StopReason::CallerIdle) => {
@@ -175,7 +189,7 @@ impl<'a> Relay<'a> {
             if let Some(failure) = failure {
                 return StopReason::Cut(failure);
             }
-            let Upstream { attempt, stream, silence } = upstream;
+            let Upstream { attempt, stream, silence, .. } = upstream;
             let is_complete = stream.reader.is_complete();
             let watch_at = attempt.watch_at().filter(|_| !is_complete);
             timer.as_mut().reset(watch_at.map_or(silence.deadline(), |at| at.min(silence.deadline())).into());
@@ -205,7 +219,11 @@ impl<'a> Relay<'a> {
             if upstream.stream.is_over() && upstream.stream.ready.is_empty() {
                 return Err(StopReason::Whole(events));
             }
+            let is_caller_behind = self.downstream.sender.capacity() == 0;
             self.downstream.send_events(events).await?;
+            if is_caller_behind {
+                upstream.pace.restart();
+            }
         }
         if upstream.stream.is_over() { Err(StopReason::Whole(Bytes::new())) } else { Ok(()) }
     }

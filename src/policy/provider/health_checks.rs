@@ -58,16 +58,16 @@ impl<W, R> ProviderState<W, R> {
     }
 
     /// An attempt that has been silent for a while wants to be told if it should be raced.
-    pub fn watch(&mut self, grant: &Grant, watcher: R, now: Instant) {
+    pub fn watch(&mut self, grant: &Grant, watcher: R) {
         let Some(model) = self.models.get_mut(&grant.model) else { return };
-        model.hangs.watch(grant.id, watcher, now);
+        model.hangs.watch(grant.id, watcher);
         let wake_at = model.hangs.wake_at();
         self.wake_by(wake_at);
     }
 
     pub fn on_race_ended(&mut self, model: &str, reason: RaceReason, result: RaceResult, now: Instant) {
         if let Some(model) = self.models.get_mut(model) {
-            model.hangs.on_race_ended(reason, result);
+            model.hangs.on_race_ended(reason, result, now);
             self.wake_by(now);
         }
     }
@@ -92,6 +92,10 @@ impl<W, R> ProviderState<W, R> {
         else {
             return;
         };
+        // Queued requests need all the room within the limits.
+        if self.queued > 0 {
+            model.hangs.postpone_calibration();
+        }
         while let Some(finding) = model.hangs.poll(now) {
             actions.push(match finding {
                 Finding::Stalled(evidence) => {
@@ -119,7 +123,7 @@ impl<W, R> ProviderState<W, R> {
                 self.control.breaker.start_probe(now);
                 model.control.breaker.start_probe(now);
             }
-            if has_probes && (model.hangs.wants_probe(now) || is_recovery_due) {
+            if has_probes && (is_recovery_due || model.hangs.probe_at().is_some_and(|due| due <= now)) {
                 self.grants += 1;
                 actions.push(Action::Probe(grant_probe(self.grants, name, &mut self.control, model, now)));
             }

@@ -108,6 +108,9 @@ impl<W, R> ModelState<W, R> {
         if request.terms.needs_success_after.is_some_and(|failed_at| self.last_success < Some(failed_at)) {
             return Some(Refusal::NoSuccessYet);
         }
+        if self.hangs.steers_away(&request.terms, now) {
+            return Some(Refusal::Slow);
+        }
         let tokens = self.reservation(request).total_tokens();
         let start = controls.iter().map(|(control, ahead)| control.start_at(*ahead, tokens, now)).max()?;
         if controls.iter().any(|(control, _)| control.cooldown.until(now).is_some()) {
@@ -125,10 +128,12 @@ impl<W, R> ModelState<W, R> {
     }
 
     pub fn health(&self, now: Instant) -> Health {
-        self.control.health(now)
+        let by_speed = if self.hangs.slowness().is_some() { Health::Degraded } else { Health::Healthy };
+        self.control.health(now).max(by_speed)
     }
 
     pub fn reason(&self, now: Instant) -> Option<String> {
-        self.control.reason(now)
+        let slowness = self.hangs.slowness().filter(|_| self.control.health(now) != Health::Unavailable);
+        slowness.map(String::from).or_else(|| self.control.reason(now))
     }
 }

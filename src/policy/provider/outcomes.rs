@@ -33,6 +33,8 @@ pub(crate) struct Report {
     pub duration: Option<Duration>,
     /// The time to a plain reply. A stream reports its [`FirstContent`] when that comes.
     pub answered_after: Option<Duration>,
+    /// The time for each token, of a stream that was too short to report that while it ran.
+    pub pace: Option<Duration>,
     /// The cooldown that the response's rate-limit headers call for.
     pub cooldown: Option<Duration>,
     pub at: Instant,
@@ -42,7 +44,15 @@ impl Report {
     /// For a grant that is returned unused.
     pub fn unused(now: Instant) -> Self {
         let failure = Some(Failure::new(Verdict::Abandoned, Delivery::Unsent, "it was never sent"));
-        Self { failure, usage: Usage::default(), duration: None, answered_after: None, cooldown: None, at: now }
+        Self {
+            failure,
+            usage: Usage::default(),
+            duration: None,
+            answered_after: None,
+            pace: None,
+            cooldown: None,
+            at: now,
+        }
     }
 
     /// The tokens that count toward `tpm`; `None` if the provider never got the request.
@@ -143,10 +153,15 @@ impl<W, R> ModelState<W, R> {
             self.probe_due_at = None;
             self.record_output(report.usage.output_tokens);
         }
-        if let Some(latency) = report.answered_after {
-            self.hangs.on_first_content(grant.id, latency, report.at);
+        match &report.failure {
+            None => self.hangs.on_first_content(grant.id, report.at),
+            Some(failure) if failure.verdict == Verdict::Abandoned => self.hangs.on_abandoned(grant.id, report.at),
+            Some(_) => {}
         }
-        self.hangs.on_ended(grant.id, report.at);
+        if let Some(per_token) = report.pace {
+            self.hangs.on_pace(grant.id, per_token, report.at);
+        }
+        self.hangs.on_ended(grant.id);
     }
 }
 
@@ -154,9 +169,10 @@ impl<W, R> ProviderState<W, R> {
     pub fn on_first_content(&mut self, grant: &Grant, first: &FirstContent, now: Instant) {
         let Some(model) = self.models.get_mut(&grant.model) else { return };
         let latency = first.at - grant.issued;
+        let slowness = model.hangs.slowness();
         model.last_success = Some(now);
-        model.hangs.on_first_content(grant.id, latency, first.at);
-        let mut wake_at = model.hangs.wake_at();
+        model.hangs.on_first_content(grant.id, first.at);
+        let mut wake_at = if model.hangs.slowness() == slowness { model.hangs.wake_at() } else { Some(now) };
         if let Some(length) = first.cooldown {
             model.control.cooldown.extend_to(first.at + length);
             wake_at = Some(now);
@@ -172,6 +188,16 @@ impl<W, R> ProviderState<W, R> {
         }
         self.last_success = Some(now);
         self.wake_by(wake_at);
+    }
+
+    /// A stream has lately taken `per_token` for each token.
+    pub fn on_pace(&mut self, grant: &Grant, per_token: Duration, now: Instant) {
+        let Some(model) = self.models.get_mut(&grant.model) else { return };
+        let slowness = model.hangs.slowness();
+        model.hangs.on_pace(grant.id, per_token, now);
+        if model.hangs.slowness() != slowness {
+            self.wake_by(now);
+        }
     }
 
     /// Another provider has accepted a request that this model rejected.
@@ -192,6 +218,7 @@ impl<W, R> ProviderState<W, R> {
         let Some(model) = self.models.get_mut(&grant.model) else { return };
         model.control.release(grant, report, now);
         let were_closed = [&self.control, &model.control].iter().all(|one| one.breaker.state() == BreakerState::Closed);
+        let slowness = model.hangs.slowness();
 
         let [for_provider, for_model] = signals(grant, report.failure.as_ref(), model);
         let for_model = model.confirm(for_model, grant, report, config);
@@ -225,7 +252,7 @@ impl<W, R> ProviderState<W, R> {
 
         // After an ordinary success nothing is due, which spares nearly every request a tick.
         let is_plain_success = report.failure.is_none() && report.cooldown.is_none() && !grant.is_probe();
-        let is_routine = is_plain_success && were_closed && self.queued == 0;
+        let is_routine = is_plain_success && were_closed && self.queued == 0 && model.hangs.slowness() == slowness;
         let wake_at = if is_routine { model.hangs.wake_at() } else { Some(now) };
         let is_unknown = report.failure.as_ref().is_some_and(|failure| failure.scope == Scope::UnknownModel);
         if is_unknown && model.may_be_forgotten() {

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     config::{Config, OnLimit},
-    policy::{Need, Refusal, Terms, backoff::backoff, provider::OutageCause},
+    policy::{Backup, Need, Refusal, Terms, backoff::backoff, provider::OutageCause},
     types::{ErrorKind, Failure, Purpose},
 };
 
@@ -317,7 +317,7 @@ impl Retries {
         let candidate = &self.candidates[index];
         let would_wait = self.candidates.len() == 1 || candidate.on_limit == OnLimit::Wait;
         let mut others = self.candidates.iter().filter(|other| other.target != candidate.target);
-        let backup = others.find(|other| other.state == State::Ready);
+        let backup = others.find(|other| other.state == State::Ready && !(at.is_down)(other.target));
         Terms {
             purpose,
             need: candidate.need,
@@ -326,8 +326,10 @@ impl Retries {
             quota_waits_until: would_wait.then(|| self.wait_limit(at)),
             waits_out_outage: matches!(candidate.refusal(), Some(Refusal::Down(..) | Refusal::NoSuccessYet)),
             needs_success_after: candidate.last_fault.filter(|_| self.saves_last_round(at)),
-            time_left: backup.map(|_| self.deadline.saturating_duration_since(at.now)),
-            backup_latency: backup.and_then(|backup| backup.latency),
+            backup: backup.map(|backup| Backup {
+                time_left: self.deadline.saturating_duration_since(at.now),
+                latency: backup.latency,
+            }),
         }
     }
 

@@ -31,16 +31,18 @@ use crate::{config::Preset, types::Api};
 
 pub(crate) const PROBE_TEXT: &str = "Health check: say OK";
 
-/// The smallest real request, and the API that it is written in.
-pub(crate) fn probe(api: Api, model: &str, preset: &Preset) -> (Api, Bytes) {
-    let (api, rest) = match api {
-        Api::Embeddings => (api, format!(r#""input":"{PROBE_TEXT}""#)),
-        Api::Responses => (api, format!(r#""input":"{PROBE_TEXT}","max_output_tokens":16,"store":false"#)),
+/// The smallest real request, and then the same with no optional field, for a provider that rejects one of them.
+pub(crate) fn probes(api: Api, model: &str, preset: &Preset) -> (Api, [Bytes; 2]) {
+    let (api, prompt, options) = match api {
+        Api::Embeddings => (api, format!(r#""input":"{PROBE_TEXT}""#), ""),
+        Api::Responses => (api, format!(r#""input":"{PROBE_TEXT}""#), r#""max_output_tokens":16,"store":false"#),
         Api::Chat | Api::Messages => {
-            (Api::Chat, format!(r#""messages":[{{"role":"user","content":"{PROBE_TEXT}"}}],{}"#, preset.probe))
+            (Api::Chat, format!(r#""messages":[{{"role":"user","content":"{PROBE_TEXT}"}}]"#), preset.probe)
         }
     };
-    (api, format!(r#"{{"model":{},{rest}}}"#, json!(model)).into())
+    let required = format!(r#""model":{},{prompt}"#, json!(model));
+    let separator = if options.is_empty() { "" } else { "," };
+    (api, [format!("{{{required}{separator}{options}}}").into(), format!("{{{required}}}").into()])
 }
 
 pub(super) fn read_request<'a>(

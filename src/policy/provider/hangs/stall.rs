@@ -1,286 +1,220 @@
-//! Tells a hung model from one that is thinking.
+//! Finds a model that answers nobody.
 //!
-//! No timeout can: both are silent for minutes. But a hung model is silent to everybody. So when calls are waiting
-//! and none has shown life for much longer than is usual, the model is sent a probe, which needs no thought. If that
-//! is answered, it is thinking. If that and a second stay silent too, it is stalled.
+//! When attempts are waiting and nothing has come for much longer than usual, the model is sent a probe, which needs no
+//! thought. If that is answered, the model is thinking. If that and a second probe stay silent too, it is stalled.
 
-use std::{
-    fmt,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use crate::{
-    policy::{Samples, backoff::doubled},
+    policy::{backoff::doubled, samples::Estimate},
     types::format_duration,
 };
 
+/// The silence before a probe: twice the usual one, within these bounds. The upper one also bounds the time between
+/// the probes of a model that is thinking.
 const MIN_SILENCE: Duration = Duration::from_secs(1);
-const MIN_PATIENCE: Duration = Duration::from_secs(2);
-/// Both limits until there is history, and the most that either can learn to be.
-const WITHOUT_HISTORY: Duration = Duration::from_secs(30);
-const MAX_PROBE_GAP: Duration = Duration::from_secs(120);
-const ENOUGH_SAMPLES: usize = 3;
+const MAX_SILENCE: Duration = Duration::from_secs(20);
+const SILENCE_WITHOUT_HISTORY: Duration = Duration::from_secs(4);
+/// The bounds of the time that probes get before the verdict.
+const MIN_PROBE_WAIT: Duration = Duration::from_secs(2);
+const MAX_PROBE_WAIT: Duration = Duration::from_secs(30);
+/// No deadline compresses the silence or the wait for probes below this.
+const MIN_COMPRESSED: Duration = Duration::from_millis(500);
+/// If probes are rejected, a silence alone is a stall once it lasts four times the longest answer, and at least this.
+const MIN_SILENCE_WITHOUT_PROBES: Duration = Duration::from_secs(20);
+const LONGEST_REPLY_WITHOUT_HISTORY: Duration = Duration::from_secs(30);
 
-/// A probe outlives our patience with it, so that a late answer can still teach us.
-pub(crate) const PROBE_TIMEOUT: Duration = Duration::from_secs(40);
-
-/// When a flowing stream last had content. Streams write it from their own threads, in place of a message a token.
-#[derive(Debug)]
-pub(crate) struct LastActivity {
-    epoch: Instant,
-    micros: AtomicU64,
+/// What the limits of a stall depend on.
+pub(super) struct StallTimes {
+    pub usual_probe: Duration,
+    pub slowest_probe: Duration,
+    pub longest_reply: Option<Duration>,
+    /// The shortest deadline among recent requests. The verdict comes within half of it, to leave the backup time.
+    pub time_left: Option<Duration>,
 }
 
-impl LastActivity {
-    pub(super) fn new(epoch: Instant) -> Self {
-        Self { epoch, micros: AtomicU64::new(0) }
+impl StallTimes {
+    /// `time`, or the `part`th part of the deadline if that is shorter.
+    fn compressed(&self, time: Duration, part: u32) -> Duration {
+        self.time_left.map_or(time, |time_left| time.min((time_left / part).max(MIN_COMPRESSED)))
     }
 
-    pub fn record(&self, now: Instant) {
-        self.micros.fetch_max(now.saturating_duration_since(self.epoch).as_micros() as u64, Relaxed);
-    }
-
-    pub fn last(&self) -> Instant {
-        self.epoch + Duration::from_micros(self.micros.load(Relaxed))
+    /// A false stall pays for attempts twice, so this limit is generous.
+    fn probe_wait(&self) -> Duration {
+        let usual = (self.usual_probe * 10).max(self.slowest_probe * 4).clamp(MIN_PROBE_WAIT, MAX_PROBE_WAIT);
+        self.compressed(usual, 3).max((self.usual_probe * 5 / 2).min(usual))
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
-    /// No call is waiting.
-    Idle,
-    /// Calls are waiting. `probes` have been answered during this silence.
-    Listening {
-        look_at: Instant,
-        probes: u32,
+    Watching {
+        /// Probes that have been answered during this silence.
+        answered: u32,
+        /// When the last probe of this silence ended.
+        last_probe: Option<Instant>,
     },
-    /// A second probe goes out halfway, so that one unlucky probe is never the whole evidence.
     Probing {
-        verdict_at: Instant,
-        patience: Duration,
-        second_at: Option<Instant>,
-        probes: u32,
+        since: Instant,
+        silent_since: Instant,
+        answered: u32,
+        /// A second probe goes out halfway, so that one unlucky probe is never the whole evidence.
+        has_second: bool,
+        was_rejected: bool,
     },
-    Stalled,
+    Stalled(Instant),
 }
 
-/// What the detector wants done.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Finding {
-    Probe,
-    Stalled(Evidence),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Evidence {
-    silence: Duration,
-    usual: Option<Duration>,
-    patience: Duration,
-}
-
-impl fmt::Display for Evidence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "stalled: no sign of life for {} while calls were waiting", format_duration(self.silence))?;
-        self.usual.iter().try_for_each(|usual| write!(f, " (usually under {})", format_duration(*usual)))?;
-        write!(f, ", and no answer to a probe in {}", format_duration(self.patience))
-    }
-}
+const QUIET: State = State::Watching { answered: 0, last_probe: None };
 
 #[derive(Debug)]
 pub(super) struct Stall {
     state: State,
-    silent_since: Instant,
-    /// Silences that ended in a sign of life. They are short under heavy traffic, however long each call takes.
-    silences: Samples<32>,
-    /// Times to first content.
-    replies: Samples<32>,
-    probes: Samples<8>,
+    /// Since when attempts have waited with no first content for any.
+    waiting_since: Instant,
+    /// The silence that attempts sat through before their callers gave up.
+    carried: Duration,
+    /// The 90th percentile of silences that ended in content. They are short under heavy traffic, however long each
+    /// attempt takes.
+    usual_silence: Estimate<32, 90>,
 }
 
 impl Stall {
     pub fn new(now: Instant) -> Self {
-        let (silences, replies, probes) = Default::default();
-        Self { state: State::Idle, silent_since: now, silences, replies, probes }
+        Self { state: QUIET, waiting_since: now, carried: Duration::ZERO, usual_silence: Estimate::default() }
+    }
+
+    pub fn is_probing(&self) -> bool {
+        matches!(self.state, State::Probing { .. })
     }
 
     pub fn is_stalled(&self) -> bool {
-        self.state == State::Stalled
+        self.stalled_at().is_some()
     }
 
-    pub fn call_began(&mut self, now: Instant) {
-        if self.state == State::Idle {
-            self.listen(now);
+    pub fn stalled_at(&self) -> Option<Instant> {
+        if let State::Stalled(at) = self.state { Some(at) } else { None }
+    }
+
+    pub fn waiting_since(&self) -> Instant {
+        self.waiting_since
+    }
+
+    /// An attempt has started, and no other is waiting.
+    pub fn on_waiting_began(&mut self, now: Instant) {
+        self.waiting_since = now.checked_sub(std::mem::take(&mut self.carried)).unwrap_or(now);
+        if let State::Watching { .. } = self.state {
+            self.state = QUIET;
         }
     }
 
-    pub fn no_calls_left(&mut self) {
-        self.state = State::Idle;
-    }
-
-    /// Content or a finished reply came at `at`.
-    pub fn heard(&mut self, at: Instant) {
-        if self.state != State::Idle && at > self.silent_since {
-            self.listen(at);
+    /// The last waiting attempt has been abandoned. Silences add up, or impatient callers would hide a hang.
+    pub fn carry_silence(&mut self, now: Instant) {
+        if !matches!(self.state, State::Watching { answered: 1.., .. }) {
+            self.carried = now.saturating_duration_since(self.waiting_since).min(MAX_SILENCE);
         }
     }
 
-    /// A call's first content came at `at`, `after` it was sent.
-    pub fn answered(&mut self, after: Duration, at: Instant) {
-        // A call that sat out a stall says nothing of what is usual.
-        if !self.is_stalled() {
-            self.silences.push(at.saturating_duration_since(self.silent_since));
-            self.replies.push(after);
-        }
-        self.heard(at);
+    /// First content has come at `at`, and the silence before it is to count as usual.
+    pub fn learn_silence(&mut self, at: Instant) {
+        self.usual_silence.push(at.saturating_duration_since(self.waiting_since));
     }
 
-    /// Any probe of this model was answered, so whoever is silent is thinking.
-    pub fn probe_answered(&mut self, after: Duration, now: Instant) {
-        self.probes.push(after);
+    pub fn end_silence(&mut self, now: Instant) {
+        self.state = QUIET;
+        self.waiting_since = now;
+        self.carried = Duration::ZERO;
+    }
+
+    /// No attempt is waiting for first content, and a stream last had content at `at`.
+    pub fn on_stream_activity(&mut self, at: Instant) {
+        if let State::Probing { since, .. } | State::Watching { last_probe: Some(since), .. } = self.state
+            && at > since
+        {
+            self.state = QUIET;
+        }
+    }
+
+    pub fn begin(&mut self, now: Instant) {
+        self.state = State::Stalled(now);
+    }
+
+    /// When a probe is wanted, for a model that has been silent since `silent_since`.
+    pub fn probe_at(&self, silent_since: Option<Instant>, times: &StallTimes) -> Option<Instant> {
+        // A probe too many costs a few tokens, so this limit can be tight.
+        let usual = self.usual_silence.get().map(|usual| (usual * 2).clamp(MIN_SILENCE, MAX_SILENCE));
+        let limit = usual.unwrap_or(SILENCE_WITHOUT_HISTORY);
         match self.state {
-            State::Probing { probes, .. } => {
-                let look_at = now + doubled(self.silence_limit(), probes + 1, MAX_PROBE_GAP);
-                self.state = State::Listening { look_at, probes: probes + 1 };
+            State::Watching { last_probe: None, .. } => Some(silent_since? + times.compressed(limit, 6)),
+            State::Watching { last_probe: Some(last_probe), answered } => {
+                Some(silent_since?.max(last_probe) + times.compressed(doubled(limit, answered * 2, MAX_SILENCE), 4))
             }
-            State::Stalled => self.listen(now),
-            State::Idle | State::Listening { .. } => {}
+            State::Probing { since, has_second: false, .. } => Some(since + times.probe_wait() / 2),
+            State::Probing { .. } | State::Stalled(_) => None,
         }
     }
 
-    /// A probe got an error, which shows neither thought nor a hang, unless the breaker has given up on the model too.
-    pub fn probe_failed(&mut self, is_down: bool, now: Instant) {
-        if let State::Probing { probes, .. } = self.state {
-            self.state = if is_down { State::Stalled } else { State::Listening { look_at: now + MIN_SILENCE, probes } };
-        }
-    }
-
-    pub fn wants_probe_at(&self) -> Option<Instant> {
-        match self.state {
-            State::Listening { look_at, .. } => Some(look_at),
-            State::Probing { second_at, .. } => second_at,
-            _ => None,
-        }
-    }
-
-    pub fn verdict_at(&self) -> Option<Instant> {
-        match self.state {
-            State::Probing { verdict_at, .. } => Some(verdict_at),
-            _ => None,
-        }
-    }
-
-    pub fn poll(&mut self, may_probe: bool, now: Instant) -> Option<Finding> {
-        match self.state {
-            State::Listening { look_at, probes } if look_at <= now && may_probe => {
-                // The limit costs a sort, so it is only worked out once the least silence has passed.
-                let due = self.silent_since + self.silence_limit();
-                if due > now {
-                    self.state = State::Listening { look_at: due, probes };
-                    return None;
-                }
-                let patience = self.patience();
-                self.state = State::Probing {
-                    verdict_at: now + patience,
-                    patience,
-                    second_at: Some(now + patience / 2),
-                    probes,
-                };
-                Some(Finding::Probe)
+    pub fn on_probe_started(&mut self, silent_since: Option<Instant>, times: &StallTimes, now: Instant) {
+        let is_due = self.probe_at(silent_since, times).is_some_and(|at| at <= now);
+        match (&mut self.state, silent_since) {
+            (&mut State::Watching { answered, .. }, Some(silent_since)) if is_due => {
+                self.state =
+                    State::Probing { since: now, silent_since, answered, has_second: false, was_rejected: false };
             }
-            State::Probing { verdict_at, patience, .. } if verdict_at <= now => {
-                self.state = State::Stalled;
-                let silence = now - self.silent_since;
-                let usual = self.usual_silence();
-                Some(Finding::Stalled(Evidence { silence, usual, patience }))
-            }
-            State::Probing { ref mut second_at, .. } => {
-                second_at.take_if(|at| *at <= now && may_probe).map(|_| Finding::Probe)
-            }
-            _ => None,
+            (State::Probing { has_second, .. }, _) => *has_second = true,
+            _ => {}
         }
     }
 
-    fn listen(&mut self, since: Instant) {
-        self.silent_since = since;
-        self.state = State::Listening { look_at: since + MIN_SILENCE, probes: 0 };
-    }
-
-    fn usual_silence(&self) -> Option<Duration> {
-        self.silences.percentile(90, ENOUGH_SAMPLES)
-    }
-
-    /// A probe too many costs a few tokens, so this limit can be tight.
-    fn silence_limit(&self) -> Duration {
-        self.usual_silence().map_or(WITHOUT_HISTORY, |usual| (usual * 2).clamp(MIN_SILENCE, WITHOUT_HISTORY))
-    }
-
-    /// A stall too many pays for every waiting call twice, so this limit is generous.
-    fn patience(&self) -> Duration {
-        // Until probes have a history of their own, the quicker replies stand in: a probe is no slower than they are.
-        let usual = self.probes.percentile(50, ENOUGH_SAMPLES).or_else(|| self.replies.percentile(25, ENOUGH_SAMPLES));
-        let slowest = self.probes.percentile(100, 1).unwrap_or_default();
-        usual.map_or(WITHOUT_HISTORY, |usual| (usual * 10).max(slowest * 4).clamp(MIN_PATIENCE, WITHOUT_HISTORY))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::policy::epoch;
-
-    const QUICK: Duration = Duration::from_millis(100);
-
-    fn waiting_after(replies: usize) -> (Stall, Instant) {
-        let mut now = epoch();
-        let mut stall = Stall::new(now);
-        for _ in 0..replies {
-            stall.call_began(now);
-            now += QUICK;
-            stall.answered(QUICK, now);
-            stall.no_calls_left();
-        }
-        stall.call_began(now);
-        (stall, now)
-    }
-
-    fn next_finding(stall: &mut Stall) -> (Instant, Finding) {
-        loop {
-            let at = stall.wants_probe_at().or(stall.verdict_at()).unwrap();
-            if let Some(finding) = stall.poll(true, at) {
-                return (at, finding);
-            }
+    /// Whoever is silent is thinking.
+    pub fn on_probe_answered(&mut self, now: Instant) {
+        self.carried = Duration::ZERO;
+        if let State::Probing { answered, .. } = self.state {
+            self.state = State::Watching { answered: (answered + 1).min(8), last_probe: Some(now) };
         }
     }
 
-    #[test]
-    fn a_hang_takes_three_seconds_with_history_and_a_minute_without() {
-        for (replies, probe_after, stalled_after) in [(3, 1, 3), (0, 30, 60)] {
-            let (mut stall, start) = waiting_after(replies);
-            assert_eq!(next_finding(&mut stall), (start + Duration::from_secs(probe_after), Finding::Probe));
-            assert_eq!(next_finding(&mut stall).1, Finding::Probe);
-            assert_eq!(next_finding(&mut stall).0, start + Duration::from_secs(stalled_after));
-            assert!(stall.is_stalled());
+    /// An error shows neither thought nor a hang, so the model is probed again.
+    pub fn on_probe_failed(&mut self, now: Instant) {
+        if self.is_probing() {
+            self.state = State::Watching { answered: 0, last_probe: Some(now) };
         }
     }
 
-    #[test]
-    fn probes_of_a_thinking_model_back_off() {
-        let (mut stall, start) = waiting_after(10);
-        let times = [(); 5].map(|()| {
-            let (at, finding) = next_finding(&mut stall);
-            assert_eq!(finding, Finding::Probe);
-            stall.probe_answered(QUICK, at);
-            (at - start).as_secs()
-        });
-        assert_eq!(times, [1, 3, 7, 15, 31]);
+    pub fn on_probe_rejected(&mut self) {
+        if let State::Probing { has_second, was_rejected, .. } = &mut self.state {
+            *has_second = true;
+            *was_rejected = true;
+        }
     }
 
-    #[test]
-    fn any_sign_of_life_calls_off_a_probes_verdict() {
-        let (mut stall, _) = waiting_after(10);
-        let (at, _) = next_finding(&mut stall);
-        stall.heard(at + QUICK);
-        assert_eq!(next_finding(&mut stall), (at + QUICK + MIN_SILENCE, Finding::Probe));
+    /// No attempt is running any more, so a silence alone shows nothing.
+    pub fn on_idle(&mut self) {
+        if let State::Probing { was_rejected: true, .. } = self.state {
+            self.state = QUIET;
+        }
+    }
+
+    /// When the model is stalled, unless something comes before.
+    pub fn verdict_at(&self, times: &StallTimes) -> Option<Instant> {
+        let State::Probing { since, silent_since, was_rejected, .. } = self.state else { return None };
+        if !was_rejected {
+            return Some(since + times.probe_wait());
+        }
+        let limit = (times.longest_reply.unwrap_or(LONGEST_REPLY_WITHOUT_HISTORY) * 4).max(MIN_SILENCE_WITHOUT_PROBES);
+        Some(silent_since + times.compressed(limit, 2))
+    }
+
+    /// The reason for a verdict at `now`.
+    pub fn evidence(&self, now: Instant) -> String {
+        let State::Probing { since, silent_since, was_rejected, .. } = self.state else { return "stalled".into() };
+        let silence = format_duration(now - silent_since);
+        let usual =
+            self.usual_silence.get().map_or_default(|usual| format!(" (usually under {})", format_duration(usual)));
+        let probes = match was_rejected {
+            true => "it rejects probes".into(),
+            false => format!("no answer to a probe in {}", format_duration(now - since)),
+        };
+        format!("stalled: no sign of life for {silence} while requests were waiting{usual}, and {probes}")
     }
 }
