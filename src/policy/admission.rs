@@ -90,7 +90,9 @@ pub(crate) struct Grant {
     pub last_activity: Arc<LastActivity>,
     /// Its number among this provider's grants.
     pub(super) id: u64,
-    pub(super) counts_for_breaker: bool,
+    /// How many attempts its model was running, with this one.
+ pub(super) concurrency: u64,
+ pub(super) counts_for_breaker: bool,
     pub(super) provider_generation: Generation,
     pub(super) model_generation: Generation,
 }
@@ -144,7 +146,7 @@ pub(crate) enum Refusal {
     Cooldown(Instant),
     /// `rpm` or `tpm` has room then.
     RateLimited(Instant),
-    /// `max_concurrent` is reached.
+    /// `max_concurrent` or the model's learned capacity is reached.
     Busy,
     QueueFull,
     /// Redis could not record that a job with side effects is being sent.
@@ -184,7 +186,7 @@ impl Refusal {
             Self::NoSuccessYet => "has answered nothing since it failed".into(),
             Self::Cooldown(at) => format!("is throttled for another {}", left(at)),
             Self::RateLimited(at) => format!("is at its `rpm` or `tpm`, with no room for {}", left(at)),
-            Self::Busy => "is at its `max_concurrent`".into(),
+            Self::Busy => "is running as many requests as it can, or as `max_concurrent` allows".into(),
             Self::QueueFull => "has a full queue".into(),
             Self::JobNotRecorded => "was not asked, since Redis could not record the job as sent".into(),
             Self::OverBudget { kind, limit, resets } => {

@@ -80,6 +80,11 @@ impl AdmissionControl {
         self.limiter.start_at(ahead, tokens, self.cooldown.until(now).unwrap_or(now))
     }
 
+    /// Whether it is in a cooldown or an outage.
+    pub fn is_suspended(&self, now: Instant) -> bool {
+        self.breaker.state() == BreakerState::Open || self.cooldown.until(now).is_some()
+    }
+
     pub fn is_full(&self, ahead: Load) -> bool {
         self.limiter.is_full(self.in_flight + ahead.calls)
     }

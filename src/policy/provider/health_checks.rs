@@ -152,6 +152,7 @@ fn grant_probe<W, R>(
         issued: now,
         last_activity: model.hangs.last_activity.clone(),
         id,
+        concurrency: 0,
         counts_for_breaker: true,
         provider_generation: provider.breaker.generation(),
         model_generation: model.control.breaker.generation(),

@@ -7,10 +7,12 @@
 //! | Question | File |
 //! |---|---|
 //! | May this attempt start? | this one, with `admission_control.rs`, `limiter.rs` and `queue.rs` |
+//! | How many attempts can a model take at once? | `adaptive_limit.rs` |
 //! | What does an attempt's end do to the breakers? | `outcomes.rs`; the breaker itself is `breaker.rs` |
 //! | When is a ping or a probe wanted? | `health_checks.rs` |
 //! | Does the model hang, and which attempts are raced? | `hangs/` |
 
+mod adaptive_limit;
 mod admin;
 mod admission_control;
 mod breaker;
@@ -196,6 +198,7 @@ impl<W, R> ProviderState<W, R> {
             issued: now,
             last_activity: model.hangs.last_activity.clone(),
             id: self.grants,
+concurrency: model.control.in_flight + 1,
             counts_for_breaker: request.terms.counts_for_breaker,
             provider_generation: self.control.breaker.admit(),
             model_generation: model.control.breaker.admit(),
@@ -248,6 +251,10 @@ impl<W, R> ProviderState<W, R> {
         self.models.retain(|_, model| !(model.may_be_forgotten() && is_expired(model)));
         // Probes go first, or a long queue would leave them no room within the limits.
         let mut actions = self.check_health(now);
+        for model in self.models.values_mut() {
+            let is_suspended = self.control.is_suspended(now) || model.control.is_suspended(now);
+            model.capacity.set_suspended(is_suspended, model.control.in_flight, now);
+        }
         actions.extend(std::iter::from_fn(|| self.next_answer(now)));
         self.record_health(now);
         let controls = self.models.values().map(|model| &model.control).chain([&self.control]);
@@ -269,8 +276,10 @@ impl<W, R> ProviderState<W, R> {
                 None if older_waits_on_provider => {}
                 Some(refusal) if may_wait_out(request, &refusal) => {
                     older_waits_on_provider |= model.waits_on_provider(now);
-                    if let Refusal::Cooldown(at) | Refusal::RateLimited(at) = refusal {
-                        limits_lift_at.push(at);
+                    match refusal {
+                        Refusal::Cooldown(at) | Refusal::RateLimited(at) => limits_lift_at.push(at),
+                        Refusal::Busy => limits_lift_at.extend(model.capacity.grows_at(now)),
+                        _ => {}
                     }
                 }
                 refusal => {

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use super::{admission_control::AdmissionControl, hangs::HangDetector, limiter::Load, queue::Queue};
+use super::{adaptive_limit::AdaptiveLimit, admission_control::AdmissionControl, hangs::HangDetector, limiter::Load, queue::Queue};
 use crate::{
-    policy::{AdmissionRequest, Refusal},
+    policy::{AdmissionRequest, Need, Refusal},
     types::{Api, Health, Usage},
 };
 
@@ -14,7 +14,8 @@ pub(crate) const DEFAULT_OUTPUT_TOKENS: u64 = 500;
 #[derive(Debug)]
 pub(super) struct ModelState<W, R> {
     pub control: AdmissionControl,
-    pub queue: Queue<W>,
+    pub capacity: AdaptiveLimit,
+ pub queue: Queue<W>,
     pub hangs: HangDetector<R>,
     /// The settings name it. Any other is only a name that a caller sent.
     pub is_listed: bool,
@@ -37,7 +38,8 @@ impl<W, R> ModelState<W, R> {
     pub fn new(control: AdmissionControl, now: Instant) -> Self {
         Self {
             control,
-            queue: Queue::new(),
+            capacity: AdaptiveLimit::default(),
+queue: Queue::new(),
             hangs: HangDetector::new(now),
             is_listed: false,
             last_requested: None,
@@ -94,7 +96,8 @@ impl<W, R> ModelState<W, R> {
         !self.is_listed && self.control.in_flight == 0 && self.queue.len() == 0
     }
 
-    /// Why `request` cannot start now, if it cannot. Each control comes with the load that is queued ahead there.
+    /// Why `request` cannot start now, if it cannot. Each control comes with the load that is queued ahead there,
+    /// and the model's own comes last.
     pub fn refusal(
         &self,
         request: &AdmissionRequest,
@@ -118,8 +121,16 @@ impl<W, R> ModelState<W, R> {
         } else if start > now {
             Some(Refusal::RateLimited(start))
         } else {
-            controls.iter().any(|(control, ahead)| control.is_full(*ahead)).then_some(Refusal::Busy)
+            let is_full = controls.iter().any(|(control, ahead)| control.is_full(*ahead));
+ let is_at_capacity = controls.last().is_some_and(|(_, ahead)| self.is_at_capacity(request, *ahead, now));
+ (is_full || is_at_capacity).then_some(Refusal::Busy)
         }
+    }
+
+    /// Whether the model's learned capacity has no room for `request`, after `ahead` has gone first.
+    fn is_at_capacity(&self, request: &AdmissionRequest, ahead: Load, now: Instant) -> bool {
+        // At a stalled model the capacity is taken by attempts that hang.
+        request.terms.need != Need::Bypass && self.capacity.is_full(self.control.in_flight + ahead.calls, now)
     }
 
     /// Whether only the provider's own limits can be holding up this model's first waiter.

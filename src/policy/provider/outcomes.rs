@@ -15,6 +15,9 @@ use crate::{
     types::{BreakerState, Delivery, ErrorClass, Failure, Scope, Usage, Verdict},
 };
 
+/// A model that fails an attempt while it runs this many others may be overloaded, and not down.
+const MIN_RUNNING_FOR_OVERLOAD: u64 = 4;
+
 /// How a stream began.
 #[derive(Debug)]
 pub(crate) struct FirstContent {
@@ -62,6 +65,16 @@ impl Report {
     }
 }
 
+/// Whether `failure` shows that the model has no room beside the attempts that it is `running`.
+fn is_overload(failure: &Failure, running: u64) -> bool {
+    let is_turned_away = matches!(failure.status, Some(503 | 529)) || failure.delivery == Delivery::Unsent;
+    match failure.verdict {
+        Verdict::Throttled => running > 0,
+        Verdict::Fault => is_turned_away && !failure.is_local() && running >= MIN_RUNNING_FOR_OVERLOAD,
+        _ => false,
+    }
+}
+
 /// What one attempt tells one breaker.
 #[derive(Clone, Copy, PartialEq)]
 enum BreakerSignal {
@@ -83,6 +96,8 @@ fn signals<W, R>(grant: &Grant, failure: Option<&Failure>, model: &ModelState<W,
     match (failure.verdict, failure.scope) {
         _ if !grant.counts_for_breaker => [Ignore, Ignore],
         (_, Scope::Ours) => [Ignore, Ignore],
+ // The adaptive limit answers an overload. In an outage the other attempts fail too, and the last of them count.
+ _ if !grant.is_probe() && is_overload(failure, model.control.in_flight) => [Ignore, Ignore],
         (Verdict::Fault, Scope::Account) => [Failure, Failure],
         (Verdict::Unusable, Scope::Account) => [Unusable, Ignore],
         // Asking a chat model for embeddings, or the reverse, must not take it out for everybody else.
@@ -132,11 +147,27 @@ impl<W, R> ModelState<W, R> {
         signal
     }
 
-    fn update_cooldown(&mut self, report: &Report, config: &Config) {
+    fn update_capacity(&mut self, grant: &Grant, report: &Report) {
+        let running = self.control.in_flight;
+        match &report.failure {
+            // A stream has been counted at its first content.
+            None if report.answered_after.is_some() => self.capacity.on_success(grant.concurrency, report.at),
+            Some(failure) if failure.verdict == Verdict::Throttled => {
+                self.capacity.on_overload(running, failure.retry_after, report.at);
+            }
+            Some(failure) if is_overload(failure, running) => self.capacity.on_overload(running, None, report.at),
+            _ => {}
+        }
+    }
+
+    fn update_cooldown(&mut self, grant: &Grant, report: &Report, config: &Config) {
+        // A model that is still running other attempts needs fewer at once, and no pause that it did not ask for.
+        let is_serving = !grant.is_probe() && self.control.in_flight > 0;
         let cooldown = &mut self.control.cooldown;
         match &report.failure {
             None => cooldown.on_success(),
-            Some(failure) if failure.verdict == Verdict::Throttled => {
+            Some(failure) if is_serving && failure.retry_after.is_none() => {}
+Some(failure) if failure.verdict == Verdict::Throttled => {
                 cooldown.on_throttled(failure.retry_after, config.retry.max_delay, report.at);
             }
             Some(_) => {}
@@ -147,6 +178,7 @@ impl<W, R> ModelState<W, R> {
     }
 
     fn on_request_ended(&mut self, grant: &Grant, report: &Report) {
+self.update_capacity(grant, report);
         if report.failure.is_some() {
             self.probe_first(grant.api);
         } else {
@@ -172,7 +204,9 @@ impl<W, R> ProviderState<W, R> {
         let slowness = model.hangs.slowness();
         model.last_success = Some(now);
         model.hangs.on_first_content(grant.id, first.at);
-        let mut wake_at = if model.hangs.slowness() == slowness { model.hangs.wake_at() } else { Some(now) };
+        model.capacity.on_success(grant.concurrency, first.at);
+        let is_routine = model.hangs.slowness() == slowness && model.queue.len() == 0;
+        let mut wake_at = if is_routine { model.hangs.wake_at() } else { Some(now) };
         if let Some(length) = first.cooldown {
             model.control.cooldown.extend_to(first.at + length);
             wake_at = Some(now);
@@ -228,7 +262,7 @@ impl<W, R> ProviderState<W, R> {
             self.probe_model = Some(grant.model.clone());
         }
 
-        model.update_cooldown(report, config);
+        model.update_cooldown(grant, report, config);
         if report.failure.is_none() {
             self.last_success = Some(now);
             model.record_success(grant.api, now);

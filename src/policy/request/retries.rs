@@ -15,7 +15,7 @@ use super::{
 use crate::{
     config::{Config, OnLimit},
     policy::{Backup, Need, Refusal, Terms, backoff::backoff, provider::OutageCause},
-    types::{ErrorKind, Failure, Purpose},
+    types::{ErrorKind, Failure, Purpose, Verdict},
 };
 
 /// The time for a permit that is issued at the very end of a wait to arrive.
@@ -132,6 +132,8 @@ impl Retries {
         if failure.is_local() && at.now < self.wait_limit(at) {
             self.refund_attempt(index);
         }
+        // The retry budget keeps retries from swamping a provider. After a 429 its cooldown and its adaptive limit do.
+        self.has_retry_token |= failure.verdict == Verdict::Throttled;
         let candidate = &mut self.candidates[index];
         candidate.on_failed(failure, at.now);
         self.retry_first = candidate.wants_retry_first(failure, at.config.retry.max_delay).then_some(index);
@@ -280,13 +282,18 @@ impl Retries {
         let retry_at = |candidate: &Candidate| if let State::RetryAt(at) = candidate.state { Some(at) } else { None };
         match self.reachable(wait_limit).filter_map(retry_at).chain(wait_ends).min() {
             Some(wake_at) => Next::Wait { queues, wake_at },
-            None => self.bypass_stall().unwrap_or(Next::GiveUp),
+            None => self.bypass_stall(at).unwrap_or(Next::GiveUp),
         }
     }
 
-    /// A stall never takes out a request's last provider. A race gains nothing from a second stalled attempt.
-    fn bypass_stall(&mut self) -> Option<Next> {
-        if self.candidates.iter().any(|candidate| candidate.state == State::Running) {
+    /// A stall never takes out a request's last provider. But a race gains nothing from a second stalled attempt, and
+    /// a provider that is only throttled for a moment is a better chance for the caller's retry.
+    fn bypass_stall<G>(&mut self, at: &Situation<G>) -> Option<Next> {
+        let soon = at.now + at.config.queue.max_wait;
+        let is_briefly_throttled = |candidate: &Candidate| {
+            candidate.error_kind() == Some(ErrorKind::Throttled) && candidate.next_chance(at.now) <= Some(soon)
+        };
+        if self.candidates.iter().any(|candidate| candidate.state == State::Running || is_briefly_throttled(candidate)) {
             return None;
         }
         let is_stall =

@@ -12,6 +12,9 @@ pub(super) const MAX_RETRY_AFTER: Duration = Duration::from_hours(1);
 /// For a spent quota whose reset is not given.
 const DEFAULT_COOLDOWN: Duration = Duration::from_secs(1);
 
+/// An empty bucket of tokens is tried again when it holds this many. If a request needs more, its 429 says when.
+const TOKENS_FOR_A_REQUEST: f64 = 2000.0;
+
 /// The most exact wait that an error gives. `error` is the error object of its body.
 pub(super) fn retry_after(head: &Head, error: &Value) -> Option<Duration> {
     let header = |name: &str| head.header(name).or_else(|| error["headers"][name].as_str());
@@ -35,7 +38,23 @@ fn spent_quotas<'a>(head: &Head<'a>) -> impl Iterator<Item = &'a str> {
 }
 
 fn reset_of_spent_quota(head: &Head) -> Option<Duration> {
-    spent_quotas(head).filter_map(|name| moment(head.header(&name.replace("remaining", "reset"))?, head)).max()
+    spent_quotas(head).filter_map(|name| room_again(name, head)).max()
+}
+
+/// When the quota whose `remaining` header has this name has room for a request.
+///
+/// Quotas of requests and of tokens are buckets that fill steadily, and their reset is the time until they are full.
+/// A header that names neither is a gateway's, with a fixed window.
+fn room_again(remaining: &str, head: &Head) -> Option<Duration> {
+    let sibling = |word| head.header(&remaining.replace("remaining", word));
+    let reset = moment(sibling("reset")?, head)?;
+    let needed = match remaining {
+        name if name.contains("requests") => 1.0,
+        name if name.contains("tokens") => TOKENS_FOR_A_REQUEST,
+        _ => return Some(reset),
+    };
+    let size = sibling("limit").and_then(number).filter(|size| *size > needed);
+    Some(size.map_or(reset, |size| reset.mul_f64(needed / size)))
 }
 
 fn in_body(error: &Value) -> Option<Duration> {
@@ -124,6 +143,9 @@ mod tests {
             (&[("x-ratelimit-remaining-tokens", "-1"), ("x-ratelimit-reset-tokens", "0")], None),
             (&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "1800000009000")], Some(9000)),
             (&[("x-ratelimit-remaining-req-minute", "0")], None),
+(&[spent, ("x-ratelimit-reset-tokens", "60s"), ("x-ratelimit-limit-tokens", "200000")], Some(600)),
+(&[("x-ratelimit-remaining-requests", "0"), ("x-ratelimit-reset-requests", "60s"), ("x-ratelimit-limit-requests", "500")], Some(120)),
+(&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "9"), ("x-ratelimit-limit", "20")], Some(9000)),
             (
                 &[
                     ("anthropic-ratelimit-requests-remaining", "0"),
@@ -155,7 +177,7 @@ mod tests {
         #![proptest_config(crate::policy::seeded())]
 
         #[test]
-        fn no_text_panics_or_rests_longer_than_an_hour(text in "-?[0-9]{0,25}[.e]?[0-9]{0,4}(ms|s|m|h|d)?|[ -~]{0,20}") {
+        fn no_text_panics_or_waits_longer_than_an_hour(text in "-?[0-9]{0,25}[.e]?[0-9]{0,4}(ms|s|m|h|d)?|[ -~]{0,20}") {
             for name in ["retry-after", "retry-after-ms", "x-ratelimit-reset"] {
                 let error = json!({"message": format!("try again in {text}"), "details": [{"retryDelay": text}]});
                 prop_assert!(millis(&[(name, &text), ("x-ratelimit-remaining", "0")], &error) <= Some(3_600_000));
