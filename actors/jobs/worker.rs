@@ -52,7 +52,7 @@ pub(in crate::actors) async fn work(shared: Arc<Shared>, router: Addr<Router>) {
                 renewed_at = Instant::now();
             }
             // After an outage of Redis every lease looks expired, so live workers get time to renew theirs.
-            let reclaim_after = Some(lease).filter(|_| reachable_since.elapsed() >= lease / 2);
+            let reclaim_after = (reachable_since.elapsed() >= lease / 2).then_some(lease);
             if room == 0 { Ok(Vec::new()) } else { jobs.take(room, reclaim_after).await }
         };
         let Ok(taken) = round.await else {

@@ -160,8 +160,8 @@ impl LedgerFile {
         self.file.seek(SeekFrom::Start(self.length))?;
         self.file.write_all(&lines)?;
         self.file.sync_data()?;
-        self.length = self.length + lines.len() as u64;
-        self.appended = self.appended + lines.len() as u64;
+        self.length += lines.len() as u64;
+        self.appended += lines.len() as u64;
         Ok(())
     }
 

@@ -201,7 +201,7 @@ pub(super) fn estimate_tokens(body: &[u8]) -> u64 {
         text = text + start - counted;
         counted = start;
         if body.get(start + 96..start + 512).is_some_and(|sample| sample.iter().all(is_base64)) {
-            images = images + 1;
+            images += 1;
             counted = memchr::memchr(b'"', &body[start + 96..]).map_or(body.len(), |end| start + 96 + end);
         }
     }

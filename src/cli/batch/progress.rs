@@ -50,9 +50,9 @@ impl ProgressReport {
         let attempts = result.as_ref().map_or_else(Error::attempts, Reply::attempts);
         self.cost += attempts.iter().filter_map(|attempt| attempt.cost.usd()).sum();
         self.unpriced += u64::from(attempts.iter().any(|attempt| attempt.cost.usd().is_none()));
-        self.done = self.done + 1;
-        self.answered = self.answered + u64::from(result.is_ok());
-        self.failed = self.failed + u64::from(result.is_err());
+        self.done += 1;
+        self.answered += u64::from(result.is_ok());
+        self.failed += u64::from(result.is_err());
         if self.shown_at.elapsed() >= Duration::from_millis(if self.is_terminal { 200 } else { 10_000 }) {
             self.shown_at = Instant::now();
             let left =

@@ -45,7 +45,7 @@ impl Share {
             all += amount;
             let more = all.div_ceil(routers) - own;
             limiter.remember(more, *at);
-            own = own + more;
+            own += more;
             last = last.max(*at);
         }
         Self { limiter, last }

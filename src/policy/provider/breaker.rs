@@ -187,7 +187,7 @@ impl Breaker {
                 self.change(State::HalfOpen { since, running: 0, passed: 0 });
             }
             State::HalfOpen { passed, .. } if admitted.is_trial => {
-                *passed = *passed + 1;
+                *passed += 1;
                 self.streak = 0;
                 if *passed >= self.rules.success_threshold {
                     self.close();
@@ -258,7 +258,7 @@ impl Breaker {
 
     fn change(&mut self, state: State) {
         self.state = state;
-        self.generation = self.generation + 1;
+        self.generation += 1;
         self.attempts.clear();
         self.faults.clear();
     }

@@ -62,7 +62,7 @@ impl Window {
             if used <= room {
                 break;
             }
-            used = used - amount_in_slot;
+            used -= amount_in_slot;
             at = now.max(*began + WINDOW);
         }
         if whole_windows > 0 {
@@ -87,8 +87,8 @@ impl Window {
         let after = self.slots.partition_point(|(began, _)| *began <= added_at);
         if let Some((_, amount_in_slot)) = after.checked_sub(1).and_then(|index| self.slots.get_mut(index)) {
             let amount = amount.min(*amount_in_slot);
-            *amount_in_slot = *amount_in_slot - amount;
-            self.used = self.used - amount;
+            *amount_in_slot -= amount;
+            self.used -= amount;
         }
     }
 }

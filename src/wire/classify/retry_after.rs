@@ -143,9 +143,16 @@ mod tests {
             (&[("x-ratelimit-remaining-tokens", "-1"), ("x-ratelimit-reset-tokens", "0")], None),
             (&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "1800000009000")], Some(9000)),
             (&[("x-ratelimit-remaining-req-minute", "0")], None),
-(&[spent, ("x-ratelimit-reset-tokens", "60s"), ("x-ratelimit-limit-tokens", "200000")], Some(600)),
-(&[("x-ratelimit-remaining-requests", "0"), ("x-ratelimit-reset-requests", "60s"), ("x-ratelimit-limit-requests", "500")], Some(120)),
-(&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "9"), ("x-ratelimit-limit", "20")], Some(9000)),
+            (&[spent, ("x-ratelimit-reset-tokens", "60s"), ("x-ratelimit-limit-tokens", "200000")], Some(600)),
+            (
+                &[
+                    ("x-ratelimit-remaining-requests", "0"),
+                    ("x-ratelimit-reset-requests", "60s"),
+                    ("x-ratelimit-limit-requests", "500"),
+                ],
+                Some(120),
+            ),
+            (&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "9"), ("x-ratelimit-limit", "20")], Some(9000)),
             (
                 &[
                     ("anthropic-ratelimit-requests-remaining", "0"),

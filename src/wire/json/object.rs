@@ -173,7 +173,7 @@ impl Object {
                     value.clone(),
                 ]);
                 copied = start;
-                kept = kept + 1;
+                kept += 1;
             }
         }
         pieces.push(self.bytes.slice(copied..));
