@@ -10,6 +10,18 @@ use subtle::ConstantTimeEq;
 use super::respond::HttpError;
 use crate::{Config, ConfigError};
 
+/// Headers by which a proxy shows that it passes on somebody else's request.
+const FORWARDING_HEADERS: [&str; 8] = [
+    "forwarded",
+    "via",
+    "x-forwarded-for",
+    "x-forwarded-host",
+    "x-forwarded-proto",
+    "x-real-ip",
+    "cf-connecting-ip",
+    "true-client-ip",
+];
+
 pub(super) struct Auth {
     /// Digests are compared, so that not even the key's length shows in the time taken.
     key: Option<Digest>,
@@ -63,6 +75,12 @@ impl Auth {
         let is_loopback = |name: &str| {
             name.eq_ignore_ascii_case("localhost") || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
         };
+        let is_forwarded = FORWARDING_HEADERS.iter().any(|name| headers.contains_key(*name));
+        let forwarded_host = headers.get("x-forwarded-host").and_then(|value| value.to_str().ok());
+        if is_forwarded && !host.into_iter().chain(forwarded_host).any(is_allowed) {
+            let message = "this gateway has no key, so it refuses what a proxy forwards; set `api_key_env`, or name the host in `allowed_hosts`";
+            return Err(HttpError::new(403, "foreign_origin", message));
+        }
         if host.is_none_or(|host| is_loopback(name_of(host)) || is_allowed(host))
             && origin.is_none_or(|origin| Some(origin) == host || is_allowed(origin))
         {
