@@ -64,8 +64,6 @@ async fn local(name: &str, given: &str) -> Result<String, CommandError> {
     let preset = match first["owned_by"].as_str() {
         Some("llamacpp") => "preset = \"llama.cpp\"\n",
         Some("vllm") => "preset = \"vllm\"\n",
-        // A proxy cannot reach this machine's own servers. The presets above use none.
-        _ if ["://localhost", "://127.", "://[::1]"].iter().any(|own| url.contains(own)) => "proxy = false\n",
         _ => "",
     };
     let models = match first["id"].as_str() {

@@ -39,7 +39,7 @@ pub struct ProviderConfig {
     pub drop: Vec<String>,
     /// For an embedding model of its own, the name under which other providers serve the very same model.
     pub same_as: BTreeMap<String, String>,
-    /// Whether `HTTPS_PROXY` and `HTTP_PROXY` apply; by default they do, unless its preset is a local server's.
+    /// Whether `HTTPS_PROXY` and `HTTP_PROXY` apply; by default they do, except on loopback and for local presets.
     pub proxy: Option<bool>,
     /// A PEM file of certificates to trust beside the system's.
     pub ca_file: Option<PathBuf>,

@@ -77,7 +77,11 @@ impl ProviderSettings {
             issuer: Issuer::named(name),
             preset,
             protocol: provider.protocol.unwrap_or(preset.protocol),
-            proxy: if provider.proxy.unwrap_or(!preset.is_local) { Proxy::for_url(&url, config)? } else { None },
+            proxy: if provider.proxy.unwrap_or(!preset.is_local && !super::url::is_loopback(&url.host)) {
+                Proxy::for_url(&url, config)?
+            } else {
+                None
+            },
             url,
             key: key(provider, preset, config)?,
             set: provider.set.iter().map(|(name, value)| (name.trim().into(), value.to_string().into())).collect(),

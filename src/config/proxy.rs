@@ -1,4 +1,4 @@
-//! `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`, read as curl reads them.
+//! `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`, in upper case or else in lower case.
 
 use hyper_util::client::proxy::matcher::Matcher;
 use secrecy::{ExposeSecret, SecretString};

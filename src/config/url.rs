@@ -1,5 +1,7 @@
 //! A provider's base URL, taken apart once.
 
+use std::net::IpAddr;
+
 use awc::http::Uri;
 
 use super::{
@@ -18,6 +20,14 @@ pub(crate) struct BaseUrl {
     /// Without a trailing slash.
     pub path: String,
     pub query: Option<String>,
+}
+
+/// Whether `host`, a name or an address without brackets, is this machine.
+pub(super) fn is_loopback(host: &str) -> bool {
+    let name = host.trim_end_matches('.').to_ascii_lowercase();
+    name == "localhost"
+        || name.ends_with(".localhost")
+        || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
 }
 
 impl BaseUrl {
@@ -53,8 +63,8 @@ impl BaseUrl {
             return Err(mistake("has a port that is not a number up to 65535"));
         }
         let path = uri.path().trim_end_matches('/');
-        let providers = ["/chat/completions", "/completions", "/embeddings", "/responses", "/messages", "/models"];
-        if let Some(ending) = providers.iter().find(|ending| path.to_lowercase().ends_with(*ending)) {
+        let endpoints = ["/chat/completions", "/completions", "/embeddings", "/responses", "/messages", "/models"];
+        if let Some(ending) = endpoints.iter().find(|ending| path.to_lowercase().ends_with(*ending)) {
             let fix = "remove that ending, since each endpoint's path is added to the URL";
             return Err(mistake(&format!("ends in `{ending}`")).fix(fix));
         }
