@@ -1,14 +1,20 @@
 //! Where the command's logs and traces go.
 
-use std::io;
+use std::{
+    io::{self, Write},
+    sync::{Arc, OnceLock},
+};
 
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
 use tracing::Level;
+use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder};
 use tracing_subscriber::{EnvFilter, Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
 use super::{CommandError, terminal::has_colour};
 use crate::telemetry::SPANS;
+
+const MAX_QUEUED_LINES: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(super) enum LogFormat {
@@ -16,11 +22,40 @@ pub(super) enum LogFormat {
     Json,
 }
 
-/// Starts logging and tracing. The guard that it returns exports the last spans when dropped.
+/// Standard error. When it takes lines again, it logs how many were dropped.
+struct Stderr {
+    dropped: Arc<OnceLock<ErrorCounter>>,
+    reported: usize,
+}
+
+impl Write for Stderr {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        // There is nowhere to report a closed stderr.
+        let _ = io::stderr().write_all(line);
+        Ok(line.len())
+    }
+
+    /// Is called when the queue has run empty.
+    fn flush(&mut self) -> io::Result<()> {
+        let dropped = self.dropped.get().map_or_default(ErrorCounter::dropped_lines);
+        if dropped > self.reported {
+            tracing::warn!(lines = dropped - self.reported, "log lines were dropped, since stderr was full");
+            self.reported = dropped;
+        }
+        Ok(())
+    }
+}
+
+/// Starts logging and tracing. The guard that it returns sends the last lines and spans when dropped.
 pub(super) fn start(format: LogFormat) -> Result<impl Sized, CommandError> {
     let filter = EnvFilter::try_from_default_env()
         .unwrap_or_else(|_| EnvFilter::new(format!("warn,understudy=info,{SPANS}=off")));
-    let log = fmt::layer().with_writer(io::stderr).with_target(false);
+    // A log reader that has stopped must not stop us, so a thread writes the lines, and a full queue drops them.
+    let dropped = Arc::new(OnceLock::new());
+    let stderr = Stderr { dropped: dropped.clone(), reported: 0 };
+    let (writer, flush) = NonBlockingBuilder::default().buffered_lines_limit(MAX_QUEUED_LINES).finish(stderr);
+    dropped.get_or_init(|| writer.error_counter());
+    let log = fmt::layer().with_writer(writer).with_target(false);
     let log = if format == LogFormat::Json {
         log.json().flatten_event(true).boxed()
     } else {
@@ -33,19 +68,20 @@ pub(super) fn start(format: LogFormat) -> Result<impl Sized, CommandError> {
             .with_filter(Targets::new().with_target(SPANS, Level::INFO))
     });
     tracing_subscriber::registry().with(log.with_filter(filter)).with(traces).init();
-    Ok(std::mem::DropGuard::new(provider, |provider| drop(provider.map(|provider| provider.shutdown()))))
+    let export = std::mem::DropGuard::new(provider, |provider| drop(provider.map(|provider| provider.shutdown())));
+    Ok((export, flush))
 }
 
 /// OTLP over HTTP, if the standard variables name an endpoint.
 fn exporter() -> Result<Option<SdkTracerProvider>, CommandError> {
     let read = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-    let provider = read("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or_else(|| read("OTEL_EXPORTER_OTLP_ENDPOINT"));
-    let Some(provider) =
-        provider.filter(|_| read("OTEL_SDK_DISABLED").is_none_or(|value| !value.eq_ignore_ascii_case("true")))
+    let endpoint = read("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or_else(|| read("OTEL_EXPORTER_OTLP_ENDPOINT"));
+    let Some(endpoint) =
+        endpoint.filter(|_| read("OTEL_SDK_DISABLED").is_none_or(|value| !value.eq_ignore_ascii_case("true")))
     else {
         return Ok(None);
     };
-    if !provider.starts_with("http://") {
+    if !endpoint.starts_with("http://") {
         return Err(CommandError::Usage(
             "the OTLP endpoint must be plain http, as a collector beside the gateway offers".into(),
         ));
