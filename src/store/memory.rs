@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use crate::types::{Error, ErrorKind, Failure, Scope};
+use crate::types::{Delivery, Error, ErrorKind, Failure, Scope, Verdict};
 
 #[derive(Clone, Debug)]
 pub(crate) struct MemoryBudget {
@@ -25,6 +25,11 @@ impl MemoryBudget {
 
     pub fn no_room_for_reply() -> Failure {
         Failure::fault("the reply does not fit within `max_buffered`").within(Scope::Ours)
+    }
+
+    pub fn no_room_for_translation() -> Failure {
+        let what = "the translated request does not fit within `max_buffered`";
+        Failure::new(Verdict::Fault, Delivery::Rejected, what).within(Scope::Ours)
     }
 
     pub fn full() -> Error {

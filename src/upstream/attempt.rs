@@ -12,7 +12,7 @@ use super::{Client, Destination, UpstreamStream, body::Body, client::Response};
 use crate::{
     blocking,
     config::ProviderSettings,
-    store::{MemoryPermit, unix_time},
+    store::{MemoryBudget, MemoryPermit, unix_time},
     types::{Failure, Repair, Scope, Verdict},
     wire::{self, Accepted, AnswerOptions, Outgoing, Recipient, Request, StreamReader, protocol},
 };
@@ -89,6 +89,11 @@ impl UpstreamRequest {
         let mut repairs = client.connector.repairs.of(&model, now);
         repairs.extend_from_slice(&new_repairs);
         let size = request.size();
+        // A translation is a second copy of the body, which is held until the answer begins.
+        let mut translation_memory = memory.another();
+        if !client.connector.provider.speaks(request.api) && !translation_memory.grow(size) {
+            return Err(MemoryBudget::no_room_for_translation());
+        }
         let encoding = Encoding { request, provider: client.connector.provider.clone(), model, role, repairs };
         let (outgoing, encoding) =
             blocking::run_sized(size, move || (Outgoing::new(&encoding.request, &encoding.recipient()), encoding))
