@@ -23,11 +23,9 @@ mod shared;
 mod simulation;
 mod supervisor;
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    time::Instant,
-};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use crate::clock::now;
 use actix::{Actor, Context};
 pub use router::Router;
 pub(crate) use supervisor::{Supervisor, SystemHandle, ValidatedConfig};
@@ -37,11 +35,6 @@ fn unbounded_context<A: Actor<Context = Context<A>>>() -> Context<A> {
     let mut context = Context::new();
     context.set_mailbox_capacity(0);
     context
-}
-
-/// Tokio's clock, which tests can pause.
-fn now() -> Instant {
-    tokio::time::Instant::now().into_std()
 }
 
 /// Runs a handler's work so that a panic costs one message. Uncaught, it would stop the actor for good.

@@ -24,6 +24,7 @@ mod blocking;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+mod clock;
 mod cluster;
 pub mod config;
 #[cfg(feature = "gateway")]

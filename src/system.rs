@@ -46,6 +46,7 @@ impl Understudy {
 
     /// Does all of a start that can fail. The result starts the actors on the thread that calls it.
     pub(crate) fn prepare(config: Config) -> Result<impl FnOnce() -> Self + Send + use<>, ConfigError> {
+        crate::clock::watch_for_pauses();
         let launch = Supervisor::prepare(config, rand::make_rng())?;
         Ok(move || {
             let (router, system) = launch();

@@ -8,6 +8,7 @@ use super::failover::FailoverLoop;
 use crate::{
     actors::now,
     api::ReplyMeta,
+    clock::timeout_at,
     store::{CacheKey, CacheMode, CachedResponse, Entry, Kind, Leader, Lookup, today},
     types::{Attempt, Cached, Error, ErrorKind, Event, Totals},
     wire::headers::affects_answer,
@@ -58,7 +59,7 @@ impl CacheAccess {
                     return Ok(None);
                 }
             };
-            if tokio::time::timeout_at(failover.plan.deadline().into(), leader.changed()).await.is_err() {
+            if timeout_at(failover.plan.deadline(), leader.changed()).await.is_none() {
                 return Err(failover.give_up(ErrorKind::Deadline));
             }
             let shared = leader.borrow().clone().transpose()?;

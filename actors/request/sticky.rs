@@ -9,6 +9,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use super::{RequestContext, failover::FailoverLoop, in_flight::InFlight};
 use crate::{
     actors::router::RouterContext,
+    clock::timeout_at,
     types::{Api, Error, ErrorKind, one_line},
     upstream::Destination,
     wire::{self, History, Object, Stored, is_our_id},
@@ -56,14 +57,14 @@ async fn keep_to_holder(stored: &Stored, failover: &mut FailoverLoop) -> Result<
     let providers: Vec<_> = able.iter().map(|one| target(*one).provider_index).collect();
     let headers = context.options.headers_for(request.api);
     let locating = locate(&context.router, stored, &providers, &headers);
-    let holder = match tokio::time::timeout_at(plan.deadline().into(), locating).await {
-        Err(_) => return Err(failover.give_up(ErrorKind::Deadline)),
-        Ok(Ok(found)) => able[found],
-        Ok(Err(error)) if stored.collection == Some(Stored::RESPONSES) => return Err(error),
+    let holder = match timeout_at(plan.deadline(), locating).await {
+        None => return Err(failover.give_up(ErrorKind::Deadline)),
+        Some(Ok(found)) => able[found],
+        Some(Err(error)) if stored.collection == Some(Stored::RESPONSES) => return Err(error),
         // It may only look like a file's id, or the key may not read files. A provider that lacks it will say so.
-        Ok(Err(_)) if stored.collection == Some("files") => return Ok(()),
+        Some(Err(_)) if stored.collection == Some("files") => return Ok(()),
         // With no way to ask, the same provider is chosen every time, whatever its health.
-        Ok(Err(_)) => {
+        Some(Err(_)) => {
             let rank = |one: &usize| (target(*one).settings().priority, target(*one).provider_index);
             able.into_iter().min_by_key(rank).unwrap_or_default()
         }

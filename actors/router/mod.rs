@@ -239,6 +239,11 @@ impl Handler<HealthChanged> for Router {
     type Result = ();
 
     fn handle(&mut self, HealthChanged { provider, health }: HealthChanged, _: &mut Context<Self>) {
+        // At a provider that limits its connections, our idle ones would keep out the probes.
+        if health.is_unreachable() {
+            let clients = self.context.table.providers.iter().zip(&self.context.clients);
+            clients.filter(|(handle, _)| handle.id == provider).for_each(|(_, client)| client.close_idle());
+        }
         if health == HealthSnapshot::default() {
             self.unhealthy.0.remove(&provider);
         } else {

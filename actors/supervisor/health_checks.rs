@@ -7,7 +7,6 @@ use std::{rc::Rc, sync::Arc};
 
 use actix::{AsyncContext, Context, Handler};
 use actix_http::{Method, header::HeaderMap};
-use tokio::time::timeout;
 
 use super::Supervisor;
 use crate::{
@@ -17,6 +16,7 @@ use crate::{
         provider::{Permit, ProviderHandle},
         shared::Shared,
     },
+    clock::timeout,
     policy::provider::PROBE_TIMEOUT,
     store::lock,
     types::{Failure, format_duration},
@@ -60,7 +60,7 @@ impl Handler<CheckHealth> for Supervisor {
 /// Asks for the list of models, which is free.
 pub(in crate::actors) async fn ping(provider: &ProviderHandle, shared: &Shared) -> Result<(), Failure> {
     let to = Destination::Path(Method::GET, provider.settings().preset.ping.unwrap_or("/models").into());
-    let client = Client::new(provider.connector.clone());
+    let client = Client::for_health_check(provider.connector.clone());
     client.pass_through(to, &HeaderMap::new(), &[], shared.memory.permit()).await.map(drop)
 }
 
@@ -68,7 +68,7 @@ pub(in crate::actors) async fn ping(provider: &ProviderHandle, shared: &Shared) 
 async fn probe(mut permit: Box<Permit>, shared: &Shared) {
     let limit = PROBE_TIMEOUT.min(permit.provider.settings().timeouts.request);
     permit.on_sent(now());
-    let timed_out = |_| Err(Failure::timeout(format!("no answer to a probe in {}", format_duration(limit))));
+    let timed_out = || Err(Failure::timeout(format!("no answer to a probe in {}", format_duration(limit))));
     let result = timeout(limit, send_probe(&permit, shared)).await.unwrap_or_else(timed_out);
     if let Ok(response) = &result {
         permit.on_response(response);
@@ -78,7 +78,7 @@ async fn probe(mut permit: Box<Permit>, shared: &Shared) {
 
 /// Only an answer shows that the model works, so a rejected probe is repaired, and at last sent in its barest form.
 async fn send_probe(permit: &Permit, shared: &Shared) -> Result<FirstResponse, Failure> {
-    let client = Rc::new(Client::new(permit.provider.connector.clone()));
+    let client = Rc::new(Client::for_health_check(permit.provider.connector.clone()));
     let (api, [usual, bare]) =
         protocol::probes(permit.grant.api, &permit.grant.model, permit.provider.settings().preset);
     let parse = |body| Request::parse(api, body).map(Arc::new).map_err(|_| Failure::abandoned("the probe is invalid"));

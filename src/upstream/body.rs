@@ -4,6 +4,7 @@ use std::{
     convert::Infallible,
     io::Write,
     pin::Pin,
+    rc::Rc,
     task::{Context, Poll},
 };
 
@@ -15,6 +16,7 @@ use actix_http::{
 use bytes::Bytes;
 use flate2::write::GzDecoder;
 use futures_util::{Stream, StreamExt, stream::LocalBoxStream};
+use tokio::sync::Notify;
 
 use crate::{
     store::{MemoryBudget, MemoryPermit},
@@ -56,20 +58,27 @@ pub(super) struct Body {
     /// Gone after the end or an error, which awc would otherwise repeat for ever.
     chunks: Option<LocalBoxStream<'static, Result<Bytes, PayloadError>>>,
     gzip: Option<Box<(GzDecoder<Vec<u8>>, Bytes)>>,
+    /// Is told of the end, at which the connection returns to the pool.
+    on_end: Option<Rc<Notify>>,
 }
 
 impl Body {
-    pub fn new(chunks: impl Stream<Item = Result<Bytes, PayloadError>> + 'static, headers: &HeaderMap) -> Self {
+    pub fn new(
+        chunks: impl Stream<Item = Result<Bytes, PayloadError>> + 'static,
+        headers: &HeaderMap,
+        on_end: Option<Rc<Notify>>,
+    ) -> Self {
         let is_gzip =
             headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding.as_bytes().eq_ignore_ascii_case(b"gzip"));
         Self {
             chunks: Some(chunks.boxed_local()),
             gzip: is_gzip.then(|| Box::new((GzDecoder::new(Vec::new()), Bytes::new()))),
+            on_end,
         }
     }
 
     pub fn of(bytes: Bytes) -> Self {
-        Self { chunks: Some(futures_util::stream::iter([Ok(bytes)]).boxed_local()), gzip: None }
+        Self { chunks: Some(futures_util::stream::iter([Ok(bytes)]).boxed_local()), gzip: None, on_end: None }
     }
 
     /// The next chunk, which may be empty. Cancelling loses nothing.
@@ -91,6 +100,9 @@ impl Body {
             }
             (end, _) => {
                 self.chunks = None;
+                if let Some(on_end) = &self.on_end {
+                    on_end.notify_one();
+                }
                 end.transpose().map_err(|_| Failure::fault("the connection broke in the middle of the reply"))
             }
         }

@@ -16,16 +16,17 @@ use awc::{
 };
 use bytes::Bytes;
 use secrecy::{ExposeSecret, SecretString};
-use tokio::time::timeout;
+use tokio::sync::Notify;
 
 use super::{
     Connector,
     body::{Body, Upload},
-    connector::is_our_shortage,
+    connector::{ConnectionFreed, is_our_shortage},
     socket::Stale,
 };
 use crate::{
     blocking,
+    clock::timeout,
     config::{KeySource, ProviderSettings},
     store::MemoryPermit,
     types::{Api, Delivery, Failure, Protocol, Scope, Verdict, one_line},
@@ -52,6 +53,8 @@ pub(crate) struct Client {
     pub(super) connector: Arc<Connector>,
     pool: RefCell<Option<Pool>>,
     was_used: Cell<bool>,
+    /// Tells a request that waits for a new connection that a response has ended. `None` for a health check.
+    freed: Option<Rc<Notify>>,
 }
 
 /// An awc client, and what has been prepared on it for the current key.
@@ -90,13 +93,18 @@ impl Response {
             return self.body.whole(MAX_REPLY_SIZE, memory).await;
         }
         let reading = Box::pin(timeout(ERROR_TIMEOUT, self.body.whole(MAX_ERROR_SIZE, memory)));
-        Ok(reading.await.ok().and_then(Result::ok).unwrap_or_default())
+        Ok(reading.await.and_then(Result::ok).unwrap_or_default())
     }
 }
 
 impl Client {
     pub fn new(connector: Arc<Connector>) -> Self {
-        Self { connector, pool: RefCell::new(None), was_used: Cell::new(false) }
+        Self { freed: Some(Rc::default()), ..Self::for_health_check(connector) }
+    }
+
+    /// A client whose connections do not queue behind those of requests.
+    pub fn for_health_check(connector: Arc<Connector>) -> Self {
+        Self { connector, pool: RefCell::new(None), was_used: Cell::new(false), freed: None }
     }
 
     /// Closes the idle connections if nothing was sent since the last sweep. awc never does.
@@ -130,7 +138,7 @@ impl Client {
         };
         timeout(PASSTHROUGH_TIMEOUT, running)
             .await
-            .unwrap_or_else(|_| Err(Failure::timeout("it did not answer in time")))
+            .unwrap_or_else(|| Err(Failure::timeout("it did not answer in time")))
     }
 
     /// Sends a request and waits for the head of its response, for as long as that takes.
@@ -154,10 +162,12 @@ impl Client {
             };
             match sending.await {
                 Ok(mut head) => {
-                    return Ok(Response { body: Body::new(head.take_payload(), head.headers()), head, redactor });
+                    let body = Body::new(head.take_payload(), head.headers(), self.freed.clone());
+                    return Ok(Response { body, head, redactor });
                 }
+                Err(error) if has_cause::<ConnectionFreed>(&error) => {}
                 // Its neighbours in the pool are as old, so the second try gets a new connection.
-                Err(error) if is_stale(&error) && std::mem::take(&mut may_resend) => self.close_idle(),
+                Err(error) if has_cause::<Stale>(&error) && std::mem::take(&mut may_resend) => self.close_idle(),
                 Err(error) => return Err(failure(&error)),
             }
         }
@@ -167,7 +177,7 @@ impl Client {
         let provider = &self.connector.provider;
         let mut pool = self.pool.borrow_mut();
         let pool = pool.get_or_insert_with(|| Pool {
-            client: connect(self.connector.clone()),
+            client: connect(self.connector.clone(), self.freed.clone()),
             key: None,
             redactor: Rc::default(),
             prepared: Vec::new(),
@@ -232,24 +242,27 @@ impl Pool {
     }
 }
 
-fn connect(connector: Arc<Connector>) -> awc::Client {
-    let timeout = connector.provider.timeouts.connect;
+fn connect(connector: Arc<Connector>, freed: Option<Rc<Notify>>) -> awc::Client {
     let dial = actix_service::fn_service(move |target: ConnectInfo<Uri>| {
         let connector = connector.clone();
+        let freed = freed.clone();
         async move {
-            Ok(Connection::new(target.request().clone(), Box::pin(connector.dial()).await.map_err(DialError::Io)?))
+            let socket = Box::pin(connector.dial(freed.as_deref())).await.map_err(DialError::Io)?;
+            Ok(Connection::new(target.request().clone(), socket))
         }
     });
-    // A limit on connections would queue calls until they time out, and so blame a healthy provider.
-    let connector = awc::Connector::new().connector(dial).limit(0).timeout(timeout);
+    // A limit on connections would queue calls until they time out, and so blame a healthy provider. The dial has its
+    // own timeout.
+    let connector = awc::Connector::new().connector(dial).limit(0).timeout(Duration::from_hours(24));
     let connector = connector.conn_keep_alive(IDLE_TTL).conn_lifetime(CONNECTION_TTL);
     // A redirect would carry the key to another host. Timeouts are the call's own.
     awc::Client::builder().connector(connector).disable_redirects().disable_timeout().no_default_headers().finish()
 }
 
-fn is_stale(error: &SendRequestError) -> bool {
-    matches!(error, SendRequestError::Send(io) | SendRequestError::Response(ParseError::Io(io))
-        if io.get_ref().is_some_and(|cause| cause.is::<Stale>()))
+fn has_cause<E: std::error::Error + 'static>(error: &SendRequestError) -> bool {
+    use SendRequestError::{Connect, Response, Send};
+    matches!(error, Connect(ConnectError::Io(io)) | Send(io) | Response(ParseError::Io(io))
+        if io.get_ref().is_some_and(|cause| cause.is::<E>()))
 }
 
 fn unsent(why: &str, scope: Scope) -> Failure {
@@ -262,7 +275,7 @@ fn failure(error: &SendRequestError) -> Failure {
             unsent(&error.to_string(), Scope::Ours)
         }
         SendRequestError::Connect(ConnectError::Disconnected) => Failure::fault("the connection closed before a reply"),
-        SendRequestError::Connect(ConnectError::Timeout) => unsent("timed out", Scope::Account),
+
         SendRequestError::Connect(error) => unsent(&error.to_string(), Scope::Account),
         SendRequestError::Send(error) | SendRequestError::Response(ParseError::Io(error)) => {
             Failure::fault(format!("the connection broke: {}", one_line(&error.to_string())))

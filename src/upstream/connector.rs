@@ -1,122 +1,173 @@
 //! Opens connections: name lookup, TCP and TLS. awc only ever sees the plain HTTP inside.
 
-use std::{cell::OnceCell, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    cell::Cell,
+    io,
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, ServerName},
-};
+use rustls::pki_types::ServerName;
 use secrecy::ExposeSecret;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpSocket, TcpStream, lookup_host},
-    sync::Mutex,
-    time::{Instant, sleep},
+    net::TcpStream,
+    sync::{Notify, Semaphore, SemaphorePermit},
+    time::sleep,
 };
 use tokio_rustls::TlsConnector;
 
 use super::{
+    RootCertificates,
     repairs::KnownRepairs,
+    resolver::Resolver,
     socket::{Io, Socket},
 };
-use crate::config::{BaseUrl, ConfigError, ProviderSettings, Proxy};
+use crate::{
+    clock,
+    config::{BaseUrl, ConfigError, ProviderSettings, Proxy},
+    store::lock,
+};
 
-const LOOKUP_TTL: Duration = Duration::from_secs(30);
 const MAX_PROXY_REPLY_SIZE: usize = 16 << 10;
+/// In a mass failover, thousands of TLS handshakes at once would all be too slow, and blame a healthy provider.
+const MAX_HANDSHAKES: usize = 64;
 /// How long one address has before the next is tried beside it, so that a dead IPv6 route costs little.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// Keeps NAT mappings alive under a model that thinks for minutes, and finds dead peers.
+/// How much longer it has for TLS, once it has accepted the connection.
+const TLS_HEAD_START: Duration = Duration::from_secs(1);
+/// A connection whose packets go unacknowledged for this long is dead, as when a NAT has dropped it.
+pub(super) const ACK_TIMEOUT: Duration = Duration::from_secs(10);
+/// Keeps NAT mappings alive under a model that thinks for minutes. Several fit in `ACK_TIMEOUT`, so some may be lost.
 const KEEPALIVE: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
+    TcpKeepalive::new().with_time(Duration::from_secs(5)).with_interval(Duration::from_secs(1));
 
-/// The system's roots, read once and only if some provider needs TLS.
-#[derive(Default)]
-pub(crate) struct RootCertificates(OnceCell<Arc<RootCertStore>>);
-
-impl RootCertificates {
-    /// A TLS client that trusts the system's roots and `extra`. `user` names whom it is for, in a mistake.
-    pub fn client_config(&self, extra: &[CertificateDer<'static>], user: &str) -> Result<ClientConfig, ConfigError> {
-        let mut roots = Arc::clone(self.0.get_or_init(|| {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            Arc::new(roots)
-        }));
-        if !extra.is_empty() {
-            Arc::make_mut(&mut roots).add_parsable_certificates(extra.iter().cloned());
-        }
-        let mistake = |why: &str| ConfigError::new("", format!("{user} cannot use TLS: {why}"));
-        if roots.is_empty() {
-            return Err(
-                mistake("this system has no root certificates").fix("install `ca-certificates`, or set `ca_file`")
-            );
-        }
-        // An application's own choice comes first. Ours is rustls's default, which has post-quantum key exchange.
-        let aws_lc = || Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let crypto = rustls::crypto::CryptoProvider::get_default().cloned().unwrap_or_else(aws_lc);
-        let versions = ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions();
-        Ok(versions.map_err(|error| mistake(&error.to_string()))?.with_root_certificates(roots).with_no_client_auth())
-    }
-
-    fn connector(&self, provider: &ProviderSettings) -> Result<TlsConnector, ConfigError> {
-        let mut config = self.client_config(&provider.extra_roots, &format!("provider `{}`", provider.name))?;
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
-        Ok(Arc::new(config).into())
-    }
-}
+/// Ends a dial that was waiting for its turn, so that its request takes a pooled connection instead.
+#[derive(Debug, thiserror::Error)]
+#[error("a pooled connection has come free")]
+pub(super) struct ConnectionFreed;
 
 /// What all threads share about reaching one provider.
 pub(crate) struct Connector {
     pub provider: Arc<ProviderSettings>,
     tls: Option<TlsConnector>,
-    /// Held during a lookup, so that a burst of connections makes one.
-    addresses: Mutex<Option<(Instant, Vec<SocketAddr>)>>,
+    /// For the proxy, if there is one.
+    resolver: Resolver,
+    handshakes: Semaphore,
+    last_connected: Mutex<Option<Instant>>,
     pub(super) repairs: KnownRepairs,
 }
 
 impl Connector {
     pub fn new(provider: Arc<ProviderSettings>, roots: &RootCertificates) -> Result<Self, ConfigError> {
-        let tls = provider.url.is_https.then(|| roots.connector(&provider)).transpose()?;
-        Ok(Self { provider, tls, addresses: Mutex::new(None), repairs: KnownRepairs::default() })
+        let tls = || {
+            let mut config = roots.client_config(&provider.extra_roots, &format!("provider `{}`", provider.name))?;
+            config.alpn_protocols = vec![b"http/1.1".to_vec()];
+            Ok(Arc::new(config).into())
+        };
+        let resolver = match &provider.proxy {
+            Some(proxy) => Resolver::new(&proxy.host, proxy.port),
+            None => Resolver::new(&provider.url.host, provider.url.port),
+        };
+        Ok(Self {
+            tls: provider.url.is_https.then(tls).transpose()?,
+            provider,
+            resolver,
+            handshakes: Semaphore::new(MAX_HANDSHAKES),
+            last_connected: Mutex::new(None),
+            repairs: KnownRepairs::default(),
+        })
     }
 
-    pub(super) async fn dial(&self) -> io::Result<Socket> {
-        let url = &self.provider.url;
-        #[cfg(test)]
-        if let Some(io) = in_memory::dial(&url.host) {
-            return io.map(Socket::new);
-        }
-        let proxy = self.provider.proxy.as_ref();
-        let (host, port) = proxy.map_or((&url.host, url.port), |proxy| (&proxy.host, proxy.port));
-        let mut tcp = first_to_connect(self.look_up(host, port).await?).await?;
-        if let Some(proxy) = proxy {
-            tunnel(&mut tcp, proxy, url).await?;
-        }
-        tcp.set_nodelay(true)?;
-        SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
-        let io: Box<dyn Io> = match &self.tls {
-            Some(tls) => {
-                Box::new(tls.connect(ServerName::try_from(url.host.clone()).map_err(io::Error::other)?, tcp).await?)
-            }
-            None => Box::new(tcp),
+    /// Opens a connection. `freed` announces those that return to the caller's pool. A health check has no pool, and
+    /// does not wait for a turn.
+    pub(super) async fn dial(&self, freed: Option<&Notify>) -> io::Result<Socket> {
+        let began = clock::now();
+        let _turn = match freed.filter(|_| self.tls.is_some()) {
+            Some(freed) => Some(self.wait_for_turn(freed, began).await?),
+            None => None,
         };
+        let io = clock::timeout_at(self.deadline(began), self.connect()).await.ok_or_else(timed_out)??;
+        *lock(&self.last_connected) = Some(clock::now());
         Ok(Socket::new(io))
     }
 
-    async fn look_up(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-        let mut known = self.addresses.lock().await;
-        if let Some((_, addresses)) = known.as_ref().filter(|(at, _)| at.elapsed() < LOOKUP_TTL) {
-            return Ok(addresses.clone());
-        }
-        // Old addresses are a better bet than none when only the resolver is down.
-        let found = lookup_host((host, port)).await.map(Vec::from_iter);
-        let addresses = found.or_else(|error| known.take().map(|(_, old)| old).ok_or(error));
-        // A resolver that cannot open its own files only says that it knows no such name.
-        let addresses = addresses.map_err(|error| TcpSocket::new_v4().err().unwrap_or(error))?;
-        *known = Some((Instant::now(), addresses.clone()));
-        Ok(addresses)
+    /// Time in the queue does not count toward `connect` while other dials succeed.
+    fn deadline(&self, began: Instant) -> Instant {
+        lock(&self.last_connected).map_or(began, |last| last.max(began)) + self.provider.timeouts.connect
     }
+
+    async fn wait_for_turn(&self, freed: &Notify, began: Instant) -> io::Result<SemaphorePermit<'_>> {
+        let no_progress = async {
+            while clock::now() < self.deadline(began) {
+                clock::sleep_until(self.deadline(began)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            turn = self.handshakes.acquire() => turn.map_err(io::Error::other),
+            () = freed.notified() => Err(io::Error::other(ConnectionFreed)),
+            () = no_progress => Err(timed_out()),
+        }
+    }
+
+    /// Tries the addresses in turn, each after a head start for the one before, and takes the first that works.
+    async fn connect(&self) -> io::Result<Box<dyn Io>> {
+        #[cfg(test)]
+        if let Some(io) = in_memory::dial(&self.provider.url.host) {
+            return io;
+        }
+        let mut untried = self.resolver.addresses().await?.into_iter();
+        let has_tcp = &Cell::new(false);
+        let mut connecting = FuturesUnordered::new();
+        let mut failures = Vec::new();
+        loop {
+            connecting.extend(untried.next().map(|address| self.connect_to(address, has_tcp)));
+            let head_start = async {
+                sleep(HEAD_START).await;
+                if has_tcp.take() {
+                    sleep(TLS_HEAD_START).await;
+                }
+            };
+            tokio::select! {
+                connected = connecting.next() => match connected {
+                    Some(Ok(io)) => return Ok(io),
+                    Some(Err(error)) => failures.push(error),
+                    None => return Err(most_telling(failures)),
+                },
+                () = head_start, if untried.len() > 0 => {}
+            }
+        }
+    }
+
+    async fn connect_to(&self, address: SocketAddr, has_tcp: &Cell<bool>) -> io::Result<Box<dyn Io>> {
+        let url = &self.provider.url;
+        let mut tcp = TcpStream::connect(address).await?;
+        has_tcp.set(true);
+        tcp.set_nodelay(true)?;
+        SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
+        #[cfg(target_os = "linux")]
+        SockRef::from(&tcp).set_tcp_user_timeout(Some(ACK_TIMEOUT))?;
+        if let Some(proxy) = &self.provider.proxy {
+            tunnel(&mut tcp, proxy, url).await?;
+        }
+        let io: Box<dyn Io> = match &self.tls {
+            Some(tls) => {
+                let name = ServerName::try_from(url.host.clone()).map_err(io::Error::other)?;
+                Box::new(tls.connect(name, tcp).await?)
+            }
+            None => Box::new(tcp),
+        };
+        self.resolver.prefer(address);
+        Ok(io)
+    }
+}
+
+fn timed_out() -> io::Error {
+    io::ErrorKind::TimedOut.into()
 }
 
 /// Has a proxy join us to the provider. Its reply is read a byte at a time, so that nothing after it is taken.
@@ -140,23 +191,6 @@ async fn tunnel(tcp: &mut TcpStream, proxy: &Proxy, url: &BaseUrl) -> io::Result
         Some(200..300) => Ok(()),
         Some(status) => Err(io::Error::other(format!("the proxy answered {status}"))),
         None => Err(io::Error::other("the proxy's answer was not HTTP")),
-    }
-}
-
-async fn first_to_connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let mut untried = addresses.into_iter();
-    let mut connecting = FuturesUnordered::new();
-    let mut failures = Vec::new();
-    loop {
-        connecting.extend(untried.next().map(TcpStream::connect));
-        tokio::select! {
-            connected = connecting.next() => match connected {
-                Some(Ok(tcp)) => return Ok(tcp),
-                Some(Err(error)) => failures.push(error),
-                None => return Err(most_telling(failures)),
-            },
-            () = sleep(HEAD_START), if untried.len() > 0 => {}
-        }
     }
 }
 

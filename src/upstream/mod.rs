@@ -5,12 +5,15 @@ mod body;
 mod client;
 mod connector;
 mod repairs;
+mod resolver;
 mod socket;
 mod stream;
+mod tls;
 
 pub(crate) use attempt::{FirstResponse, Forwarded, ResponseMeta, Role, UpstreamRequest, answer_options};
 pub(crate) use client::{Client, Destination};
+pub(crate) use connector::Connector;
 #[cfg(test)]
 pub(crate) use connector::in_memory;
-pub(crate) use connector::{Connector, RootCertificates};
 pub(crate) use stream::UpstreamStream;
+pub(crate) use tls::RootCertificates;

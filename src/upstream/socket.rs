@@ -18,6 +18,8 @@ use tokio::{
     time::Instant,
 };
 
+use super::connector::ACK_TIMEOUT;
+
 /// A close that crosses our request arrives within a round trip. A later one is the provider's doing.
 const CROSSING: Duration = Duration::from_secs(1);
 const MAX_INTERIM_SIZE: usize = 64 << 10;
@@ -47,11 +49,19 @@ impl Socket {
     }
 
     fn is_stale(&self) -> bool {
-        self.may_be_stale && self.asked_at.is_some_and(|at| at.elapsed() < CROSSING)
+        self.may_be_stale && self.was_asked_within(CROSSING)
+    }
+
+    fn was_asked_within(&self, time: Duration) -> bool {
+        self.asked_at.is_some_and(|at| at.elapsed() < time)
     }
 
     fn explain(&self, error: io::Error) -> io::Error {
-        if self.is_stale() { io::Error::other(Stale) } else { error }
+        // No acknowledgement came for the request, so a NAT has dropped the connection while it was idle.
+        let is_dropped = self.may_be_stale
+            && error.kind() == io::ErrorKind::TimedOut
+            && self.was_asked_within(ACK_TIMEOUT + CROSSING);
+        if self.is_stale() || is_dropped { io::Error::other(Stale) } else { error }
     }
 
     fn read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {

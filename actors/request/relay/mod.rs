@@ -25,6 +25,7 @@ use super::{
 use crate::{
     actors::now,
     api::{ReplyMeta, ReplyStream, StreamItem},
+    clock::timer_for,
     policy::request::{Delivered, Recovery},
     store::MemoryPermit,
     types::{Error, ErrorKind, Failure},
@@ -180,7 +181,7 @@ impl<'a> Relay<'a> {
             sender.closed().await;
             no_followers.await;
         });
-        let mut timer = pin!(sleep_until(upstream.silence.deadline().into()));
+        let mut timer = pin!(sleep_until(timer_for(upstream.silence.deadline())));
         let mut failure = None;
         loop {
             if let Err(reason) = self.forward_ready(upstream).await {
@@ -192,7 +193,7 @@ impl<'a> Relay<'a> {
             let Upstream { attempt, stream, silence, .. } = upstream;
             let is_complete = stream.reader.is_complete();
             let watch_at = attempt.watch_at().filter(|_| !is_complete);
-            timer.as_mut().reset(watch_at.map_or(silence.deadline(), |at| at.min(silence.deadline())).into());
+            timer.as_mut().reset(timer_for(watch_at.map_or(silence.deadline(), |at| at.min(silence.deadline()))));
             let read = tokio::select! {
                 biased;
                 () = &mut unwanted => return if is_complete { StopReason::Whole(Bytes::new()) } else { StopReason::CallerLeft },

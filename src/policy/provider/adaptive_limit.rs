@@ -96,7 +96,8 @@ impl AdaptiveLimit {
         self.is_suspended = is_suspended;
         let is_known = self.current(now).is_some_and(|limit| limit.intervals(now) == 0 && !limit.is_slow_start);
         if is_back && !is_known {
-            self.limit = Some(Limit { attempts: running + INITIAL_LIMIT, grows_from: now, is_slow_start: true, successes: 0 });
+            self.limit =
+                Some(Limit { attempts: running + INITIAL_LIMIT, grows_from: now, is_slow_start: true, successes: 0 });
         }
     }
 }

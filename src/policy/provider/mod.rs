@@ -198,7 +198,7 @@ impl<W, R> ProviderState<W, R> {
             issued: now,
             last_activity: model.hangs.last_activity.clone(),
             id: self.grants,
-concurrency: model.control.in_flight + 1,
+            concurrency: model.control.in_flight + 1,
             counts_for_breaker: request.terms.counts_for_breaker,
             provider_generation: self.control.breaker.admit(),
             model_generation: model.control.breaker.admit(),

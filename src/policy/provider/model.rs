@@ -2,7 +2,10 @@
 
 use std::time::Instant;
 
-use super::{adaptive_limit::AdaptiveLimit, admission_control::AdmissionControl, hangs::HangDetector, limiter::Load, queue::Queue};
+use super::{
+    adaptive_limit::AdaptiveLimit, admission_control::AdmissionControl, hangs::HangDetector, limiter::Load,
+    queue::Queue,
+};
 use crate::{
     policy::{AdmissionRequest, Need, Refusal},
     types::{Api, Health, Usage},
@@ -15,7 +18,7 @@ pub(crate) const DEFAULT_OUTPUT_TOKENS: u64 = 500;
 pub(super) struct ModelState<W, R> {
     pub control: AdmissionControl,
     pub capacity: AdaptiveLimit,
- pub queue: Queue<W>,
+    pub queue: Queue<W>,
     pub hangs: HangDetector<R>,
     /// The settings name it. Any other is only a name that a caller sent.
     pub is_listed: bool,
@@ -39,7 +42,7 @@ impl<W, R> ModelState<W, R> {
         Self {
             control,
             capacity: AdaptiveLimit::default(),
-queue: Queue::new(),
+            queue: Queue::new(),
             hangs: HangDetector::new(now),
             is_listed: false,
             last_requested: None,
@@ -122,8 +125,8 @@ queue: Queue::new(),
             Some(Refusal::RateLimited(start))
         } else {
             let is_full = controls.iter().any(|(control, ahead)| control.is_full(*ahead));
- let is_at_capacity = controls.last().is_some_and(|(_, ahead)| self.is_at_capacity(request, *ahead, now));
- (is_full || is_at_capacity).then_some(Refusal::Busy)
+            let is_at_capacity = controls.last().is_some_and(|(_, ahead)| self.is_at_capacity(request, *ahead, now));
+            (is_full || is_at_capacity).then_some(Refusal::Busy)
         }
     }
 

@@ -96,8 +96,8 @@ fn signals<W, R>(grant: &Grant, failure: Option<&Failure>, model: &ModelState<W,
     match (failure.verdict, failure.scope) {
         _ if !grant.counts_for_breaker => [Ignore, Ignore],
         (_, Scope::Ours) => [Ignore, Ignore],
- // The adaptive limit answers an overload. In an outage the other attempts fail too, and the last of them count.
- _ if !grant.is_probe() && is_overload(failure, model.control.in_flight) => [Ignore, Ignore],
+        // The adaptive limit answers an overload. In an outage the other attempts fail too, and the last of them count.
+        _ if !grant.is_probe() && is_overload(failure, model.control.in_flight) => [Ignore, Ignore],
         (Verdict::Fault, Scope::Account) => [Failure, Failure],
         (Verdict::Unusable, Scope::Account) => [Unusable, Ignore],
         // Asking a chat model for embeddings, or the reverse, must not take it out for everybody else.
@@ -167,7 +167,7 @@ impl<W, R> ModelState<W, R> {
         match &report.failure {
             None => cooldown.on_success(),
             Some(failure) if is_serving && failure.retry_after.is_none() => {}
-Some(failure) if failure.verdict == Verdict::Throttled => {
+            Some(failure) if failure.verdict == Verdict::Throttled => {
                 cooldown.on_throttled(failure.retry_after, config.retry.max_delay, report.at);
             }
             Some(_) => {}
@@ -178,7 +178,7 @@ Some(failure) if failure.verdict == Verdict::Throttled => {
     }
 
     fn on_request_ended(&mut self, grant: &Grant, report: &Report) {
-self.update_capacity(grant, report);
+        self.update_capacity(grant, report);
         if report.failure.is_some() {
             self.probe_first(grant.api);
         } else {

@@ -14,6 +14,11 @@ pub(crate) struct HealthSnapshot {
 }
 
 impl HealthSnapshot {
+    /// Whether the provider as a whole is out of use.
+    pub fn is_unreachable(&self) -> bool {
+        self.provider == Health::Unavailable
+    }
+
     pub fn of(&self, model: &str) -> Health {
         *self.models.get(model).unwrap_or(&self.provider)
     }

@@ -293,7 +293,8 @@ impl Retries {
         let is_briefly_throttled = |candidate: &Candidate| {
             candidate.error_kind() == Some(ErrorKind::Throttled) && candidate.next_chance(at.now) <= Some(soon)
         };
-        if self.candidates.iter().any(|candidate| candidate.state == State::Running || is_briefly_throttled(candidate)) {
+        if self.candidates.iter().any(|candidate| candidate.state == State::Running || is_briefly_throttled(candidate))
+        {
             return None;
         }
         let is_stall =

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     sync::{Arc, Weak, mpsc},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use serde_json::json;
@@ -12,6 +12,7 @@ use tokio::sync::mpsc::Sender;
 
 use super::{Quota, RESERVE_TIMEOUT, SLOT_MILLIS, Server, Snapshot, nanodollars};
 use crate::{
+    clock,
     cluster::SharedCooldown,
     config::Settings,
     store::{lock, today, unix_time},
@@ -57,7 +58,7 @@ impl Quota {
     async fn beat(&self) -> Result<BTreeMap<String, u64>, String> {
         let (request, sent, positions) = {
             let mut state = lock(&self.state);
-            let now = Instant::now();
+            let now = clock::now();
             let sent = std::mem::take(&mut state.changes);
             let mut changes = vec![Vec::new(); self.limits.len()];
             sent.iter().for_each(|((limit, at), amount)| changes[*limit].push([*at, *amount]));
@@ -86,7 +87,7 @@ impl Quota {
             self.connection.run::<Heartbeat>(&self.script(&request, 0..self.limits.len()), HEARTBEAT_TIMEOUT).await;
 
         let mut state = lock(&self.state);
-        let now = Instant::now();
+        let now = clock::now();
         let (clock, routers, windows, spent, spent_in_all, cooldowns) = reply.inspect_err(|_| {
             // Redis may have taken them. Counting a call twice is safe, and refunding one twice is not.
             sent.into_iter()
@@ -130,7 +131,7 @@ async fn run(quota: &Weak<Quota>, tried: mpsc::Sender<()>, shared: Sender<Shared
                 for ((provider, model), millis) in
                     cooldowns.iter().filter_map(|(name, millis)| Some((name.split_once('\n')?, millis)))
                 {
-                    let until = Instant::now() + Duration::from_millis(*millis);
+                    let until = clock::now() + Duration::from_millis(*millis);
                     // Every heartbeat repeats the cooldowns, so one that does not fit is not lost.
                     let _ = shared.try_send(SharedCooldown { provider: provider.into(), model: model.into(), until });
                 }
@@ -139,7 +140,7 @@ async fn run(quota: &Weak<Quota>, tried: mpsc::Sender<()>, shared: Sender<Shared
                 good_beats = 0;
                 quota.on_redis_lost(why);
                 let mut state = lock(&quota.state);
-                let oldest = state.on_redis_clock(Instant::now()) - MEMORY_MILLIS;
+                let oldest = state.on_redis_clock(clock::now()) - MEMORY_MILLIS;
                 state.changes.retain(|(_, at), _| *at > oldest);
             }
         }

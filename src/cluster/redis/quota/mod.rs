@@ -12,13 +12,13 @@ use std::{
 };
 
 use serde_json::json;
-use tokio::time::{sleep_until, timeout_at};
 
 use super::{
     connection::{Connection, Server},
     fallback::{Share, SharedLimit},
 };
 use crate::{
+    clock,
     cluster::{QuotaRequest, SharedSpend},
     config::{Limits, ProviderSettings, Settings},
     policy::{BudgetKind, Refusal, provider::limiter::pace_of},
@@ -82,7 +82,7 @@ impl State {
     }
 
     fn on_redis_clock(&self, at: Instant) -> i64 {
-        (unix_time() + at.saturating_duration_since(Instant::now())).as_millis() as i64 + self.skew
+        (unix_time() + at.saturating_duration_since(clock::now())).as_millis() as i64 + self.skew
     }
 
     fn position(&self, provider: usize) -> Usd {
@@ -154,18 +154,18 @@ impl Quota {
     pub async fn reserve(self: &Arc<Self>, request: QuotaRequest) -> Result<QuotaLease, Refusal> {
         let turn = match request.waits_until.filter(|_| request.is_background) {
             Some(until) => {
-                let turn = timeout_at(until.into(), self.providers[request.provider].background_turn.lock()).await;
-                Some(turn.map_err(|_| Refusal::RateLimited(until + REFUSAL_TTL))?)
+                let turn = clock::timeout_at(until, self.providers[request.provider].background_turn.lock()).await;
+                Some(turn.ok_or(Refusal::RateLimited(until + REFUSAL_TTL))?)
             }
             None => None,
         };
         let lease = self.reserve_start(request).await?;
-        if lease.start > Instant::now() + BACKGROUND_LEAD {
-            sleep_until((lease.start - BACKGROUND_LEAD).into()).await;
+        if lease.start > clock::now() + BACKGROUND_LEAD {
+            clock::sleep_until(lease.start - BACKGROUND_LEAD).await;
         }
         drop(turn);
-        if lease.start > Instant::now() {
-            sleep_until(lease.start.into()).await;
+        if lease.start > clock::now() {
+            clock::sleep_until(lease.start).await;
         }
         Ok(lease)
     }
@@ -176,7 +176,7 @@ impl Quota {
             (state.shares.is_some(), state.refusals[request.provider].clone())
         };
         let stands =
-            |(model, _, until): &(Arc<str>, Instant, Instant)| *model == request.model && Instant::now() < *until;
+            |(model, _, until): &(Arc<str>, Instant, Instant)| *model == request.model && clock::now() < *until;
         if let Some((_, start, _)) = refusal.filter(|refusal| request.waits_until.is_none() && stands(refusal)) {
             return Err(Refusal::RateLimited(start));
         }
@@ -206,8 +206,7 @@ impl Quota {
             let (interval, burst) = if limit.counts_calls { pace_of(limit.limit) } else { (Duration::ZERO, 1) };
             json!({"limit": limit.limit, "amount": limit.amount(request.tokens), "interval": interval.as_secs_f64() * 1e3, "burst": burst})
         };
-        let patience =
-            request.waits_until.map_or(0, |until| until.saturating_duration_since(Instant::now()).as_millis());
+        let patience = request.waits_until.map_or(0, |until| until.saturating_duration_since(clock::now()).as_millis());
         // Lua takes JSON's null for true, so what is absent is false.
         let limit = |limit: Option<Usd>| limit.map_or(json!(false), |limit| json!(nanodollars(limit)));
         let money = request.committed.map_or(json!(false), |position| {
@@ -218,7 +217,7 @@ impl Quota {
             json!({"router": self.connection.server.process_id, "wants": wants, "patience": patience, "money": money});
         let (answer, start_millis, delay): (String, i64, u64) =
             self.connection.run(&self.script(&arguments, limits()), RESERVE_TIMEOUT).await?;
-        let now = Instant::now();
+        let now = clock::now();
         let delay = Duration::from_millis(delay);
         Ok(match &*answer {
             "booked" => Ok((now + delay, start_millis)),
@@ -234,7 +233,7 @@ impl Quota {
 
     fn ask_share(&self, request: &QuotaRequest) -> Result<(Instant, i64), Refusal> {
         let mut state = lock(&self.state);
-        let now = Instant::now();
+        let now = clock::now();
         if let Some(position) = request.committed {
             self.check_share_of_budgets(&state, request.provider, position)?;
         }
@@ -272,7 +271,7 @@ impl Quota {
 
     fn local_shares<'a>(&self, state: &'a mut State) -> &'a mut Vec<Share> {
         let seen = &state.seen;
-        let now = Instant::now();
+        let now = clock::now();
         let share = |(index, limit): (usize, &SharedLimit)| {
             let mut used = seen.windows.get(index).cloned().unwrap_or_default();
             // Since that heartbeat the others may have gone on at the full pace.
@@ -298,7 +297,7 @@ impl Quota {
     /// Counts a call that did not ask first, as a probe does not.
     pub fn count_unreserved(&self, provider: usize, model: &str, tokens: u64) {
         let mut state = lock(&self.state);
-        let now = state.on_redis_clock(Instant::now());
+        let now = state.on_redis_clock(clock::now());
         self.limits_of(provider, model)
             .for_each(|limit| state.correct(limit, now, self.limits[limit].amount(tokens) as i64));
     }
@@ -311,7 +310,7 @@ impl Quota {
     /// A provider has asked this router to leave a model alone until then.
     pub fn share_cooldown(&self, provider: &str, model: &str, until: Instant) {
         let mut state = lock(&self.state);
-        state.cooldowns.retain(|_, until| *until > Instant::now());
+        state.cooldowns.retain(|_, until| *until > clock::now());
         state.cooldowns.insert(format!("{provider}\n{model}"), until);
     }
 
@@ -333,7 +332,7 @@ impl Quota {
 }
 
 fn over_budget(kind: BudgetKind, limit: Option<Usd>) -> Refusal {
-    Refusal::OverBudget { kind, limit: limit.unwrap_or_default(), resets: Some(Instant::now() + until_tomorrow()) }
+    Refusal::OverBudget { kind, limit: limit.unwrap_or_default(), resets: Some(clock::now() + until_tomorrow()) }
 }
 
 /// A call's share of the shared limits. It is settled when dropped.
@@ -356,7 +355,7 @@ impl Drop for QuotaLease {
     fn drop(&mut self) {
         let quota = &self.quota;
         let request = &self.request;
-        let now = Instant::now();
+        let now = clock::now();
         let mut state = lock(&quota.state);
         for index in quota.limits_of(request.provider, &request.model) {
             let limit = &quota.limits[index];

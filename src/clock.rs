@@ -1,0 +1,122 @@
+//! The clock for all timeouts and latencies. It stands still while the process is not running.
+//!
+//! After a pause, as by SIGSTOP, a debugger or the migration of a virtual machine, timers fire before sockets are read.
+//! On the system's clock every provider would then seem to have been silent. So a thread notes the time regularly, and
+//! this clock never runs far ahead of its last note.
+
+use std::{
+    pin::pin,
+    sync::{
+        Once, OnceLock,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+const TICK: Duration = Duration::from_millis(200);
+/// The most that one pause adds to this clock.
+const MAX_STEP: Duration = Duration::from_millis(500);
+
+static PAUSES: OnceLock<Pauses> = OnceLock::new();
+
+/// Times are in microseconds since `origin`.
+struct Pauses {
+    origin: Instant,
+    /// All earlier pauses together.
+    total: AtomicU64,
+    /// This clock stops here until the next tick.
+    horizon: AtomicU64,
+}
+
+impl Pauses {
+    fn new(origin: Instant) -> Self {
+        Self { origin, total: 0.into(), horizon: micros(MAX_STEP).into() }
+    }
+
+    /// How far this clock is behind the system's.
+    fn lag(&self, system_time: Instant) -> Duration {
+        let past_horizon = micros(system_time - self.origin).saturating_sub(self.horizon.load(SeqCst));
+        Duration::from_micros(past_horizon.max(self.total.load(SeqCst)))
+    }
+
+    fn tick(&self, system_time: Instant) {
+        let lag = self.lag(system_time);
+        self.total.store(micros(lag), SeqCst);
+        self.horizon.store(micros(system_time - self.origin - lag + MAX_STEP), SeqCst);
+    }
+}
+
+fn micros(duration: Duration) -> u64 {
+    duration.as_micros() as u64
+}
+
+/// Starts the thread that finds pauses, unless it runs. Without it, this clock is tokio's.
+pub(crate) fn watch_for_pauses() {
+    static STARTED: Once = Once::new();
+    // Unit tests share one process, and need a clock that only they move.
+    if cfg!(test) {
+        return;
+    }
+    STARTED.call_once(|| {
+        let _ = thread::Builder::new().name("understudy-clock".into()).spawn(|| {
+            let pauses = PAUSES.get_or_init(|| Pauses::new(Instant::now()));
+            loop {
+                thread::sleep(TICK);
+                pauses.tick(Instant::now());
+            }
+        });
+    });
+}
+
+fn lag() -> Duration {
+    PAUSES.get().map_or_default(|pauses| pauses.lag(Instant::now()))
+}
+
+pub(crate) fn now() -> Instant {
+    tokio::time::Instant::now().into_std() - lag()
+}
+
+/// The time on tokio's clock at which this one reaches `at`, if no pause comes first.
+pub(crate) fn timer_for(at: Instant) -> tokio::time::Instant {
+    (at + lag()).into()
+}
+
+pub(crate) async fn sleep_until(at: Instant) {
+    while now() < at {
+        tokio::time::sleep_until(timer_for(at)).await;
+    }
+}
+
+/// The result of `work`, or `None` if `deadline` comes first.
+pub(crate) async fn timeout_at<T>(deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        result = pin!(work) => Some(result),
+        () = sleep_until(deadline) => None,
+    }
+}
+
+pub(crate) fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> impl Future<Output = Option<T>> {
+    timeout_at(now() + limit, work)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_counts_as_one_step_before_and_after_it_is_noticed() {
+        let origin = Instant::now();
+        let pauses = Pauses::new(origin);
+        let read = |system_time| system_time - pauses.lag(system_time) - origin;
+        pauses.tick(origin + TICK);
+        assert_eq!(read(origin + TICK * 2), TICK * 2);
+
+        let resumed = origin + Duration::from_secs(60);
+        assert_eq!(read(resumed), TICK + MAX_STEP);
+        pauses.tick(resumed);
+        assert_eq!(read(resumed), TICK + MAX_STEP);
+        assert_eq!(read(resumed + TICK), TICK * 2 + MAX_STEP);
+    }
+}
