@@ -45,7 +45,7 @@ pub(crate) async fn send_until_answered(
 
 /// If `stop` comes before any attempt has been sent, the request is withdrawn.
 async fn send_once(job: &JobRequest, router: &Addr<Router>, stop: impl Future) -> Result<Reply, Error> {
-    let guard = DispatchGuard::default();
+    let guard = DispatchGuard::new(job.before_side_effects.clone());
     let mut message = job.message();
     message.options.dispatch_guard = Some(guard.clone());
     message.options.job.clone_from(&job.id);

@@ -26,6 +26,7 @@ use crate::{
         now,
         provider::Permit,
     },
+    clock::timer_for,
     policy::{
         Terms,
         provider::RaceResult,
@@ -61,7 +62,7 @@ impl FailoverLoop {
 
     /// Carries out `step` and those that follow. Returns the attempt that answered, with the beginning of its answer.
     pub async fn run(&mut self, step: Step, cache: &CacheAccess) -> Result<(InFlight, FirstResponse), Error> {
-        let mut timer = pin!(sleep_until(self.plan.deadline().into()));
+        let mut timer = pin!(sleep_until(timer_for(self.plan.deadline())));
         self.carry_out(step)?;
         loop {
             let cause = match self.next_event(timer.as_mut()).await {
@@ -144,7 +145,7 @@ impl FailoverLoop {
                 if plan_wakes_at <= now {
                     return Poll::Ready(LoopEvent::Timer);
                 }
-                let wake_at = self.in_flight.iter().map(InFlight::wake_at).fold(plan_wakes_at, Instant::min).into();
+                let wake_at = timer_for(self.in_flight.iter().map(InFlight::wake_at).fold(plan_wakes_at, Instant::min));
                 if timer.deadline() != wake_at {
                     timer.as_mut().reset(wake_at);
                 }
@@ -165,7 +166,7 @@ impl FailoverLoop {
         self.plan.admitted();
         if pending.needs_cluster(self, &permit) {
             self.admissions.push(pending.ask_cluster(self, permit));
-        } else if self.context.options.dispatch_guard.as_ref().is_none_or(|guard| guard.dispatch()) {
+        } else if self.context.options.dispatch_guard.as_ref().is_none_or(|guard| guard.dispatch(&self.request)) {
             self.start_attempt(pending.candidate, permit);
         } else {
             return Err(Error::new(ErrorKind::Throttled, "the request was withdrawn"));

@@ -67,18 +67,31 @@ pub(crate) struct Options {
 
 /// Decides whether a request is sent or withdrawn. Its first attempt and its sender race for it.
 #[derive(Clone, Default)]
-pub(crate) struct DispatchGuard(Arc<OnceLock<bool>>);
+pub(crate) struct DispatchGuard {
+    is_sent: Arc<OnceLock<bool>>,
+    before_side_effects: Option<SideEffectsHook>,
+}
+
+/// Is called before a request with side effects is sent, and returns false if it must not be.
+#[derive(Clone)]
+pub(crate) struct SideEffectsHook(pub Arc<dyn Fn() -> bool + Send + Sync>);
 
 impl DispatchGuard {
+    #[cfg(feature = "redis")]
+    pub fn new(before_side_effects: Option<SideEffectsHook>) -> Self {
+        Self { is_sent: Arc::default(), before_side_effects }
+    }
+
     /// Returns false if the request has been withdrawn.
-    pub fn dispatch(&self) -> bool {
-        *self.0.get_or_init(|| true)
+    pub fn dispatch(&self, request: &Request) -> bool {
+        let hook = self.before_side_effects.as_ref().filter(|_| request.has_side_effects());
+        *self.is_sent.get_or_init(|| hook.is_none_or(|SideEffectsHook(may_send)| may_send()))
     }
 
     /// Returns false if the request has been sent.
     #[cfg(feature = "redis")]
     pub fn withdraw(&self) -> bool {
-        !*self.0.get_or_init(|| false)
+        !*self.is_sent.get_or_init(|| false)
     }
 }
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Complete, Options};
+use super::{Complete, Options, SideEffectsHook};
 use crate::{
     types::{Api, Error, ErrorKind, Priority},
     wire::Request,
@@ -27,6 +27,9 @@ pub(crate) struct JobRequest {
     /// Set for a job from the queue.
     #[serde(skip)]
     pub id: Option<String>,
+    /// Set for a line of a batch.
+    #[serde(skip)]
+    pub before_side_effects: Option<SideEffectsHook>,
 }
 
 impl JobRequest {

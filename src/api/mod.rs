@@ -32,7 +32,7 @@ cfg_select! {
         mod job_request;
         mod jobs;
         pub use self::jobs::{GetJob, Submit};
-        pub(crate) use self::{complete::DispatchGuard, job_request::JobRequest};
+        pub(crate) use self::{complete::{DispatchGuard, SideEffectsHook}, job_request::JobRequest};
     }
     _ => {}
 }

@@ -6,8 +6,9 @@ pub(crate) mod fuzzing;
 mod input;
 mod output;
 mod progress;
+mod sent;
 
-use std::{cell::RefCell, io, path::PathBuf};
+use std::{cell::RefCell, io, path::PathBuf, sync::Arc};
 
 use actix::Addr;
 use futures_util::{StreamExt, stream::FuturesUnordered};
@@ -17,10 +18,14 @@ use self::{
     input::{Input, Line},
     output::Output,
     progress::ProgressReport,
+    sent::SentLines,
 };
 use super::{CommandError, SettingsFile, serve::stop_signals};
 use crate::{
-    Error, ErrorKind, Reply, Router, Understudy, actors::jobs::send_until_answered, api::JobRequest, types::Api,
+    Error, ErrorKind, Reply, Router, Understudy,
+    actors::jobs::send_until_answered,
+    api::{JobRequest, SideEffectsHook},
+    types::Api,
 };
 
 /// A line that providers keep failing while they answer others gets an error line after this many rounds.
@@ -64,7 +69,9 @@ pub(super) async fn run(arguments: &Arguments) -> Result<(), CommandError> {
     rlimit::increase_nofile_limit(u64::MAX)?;
     let mut stop = stop_signals()?;
     let system = Understudy::start(config)?;
+    let is_resumed = path.exists();
     let mut output = Output::open(path, &input)?;
+    let sent = Arc::new(SentLines::open(path, is_resumed)?);
     let router = system.router();
     let (stopping, is_stopping) = watch::channel(false);
     let progress = RefCell::new(ProgressReport::new(input.requests, output.done(), output.failed));
@@ -82,7 +89,7 @@ pub(super) async fn run(arguments: &Arguments) -> Result<(), CommandError> {
                 break;
             };
             bytes_in_flight += line.size();
-            running.push(answer(line, &router, is_stopping.clone(), &progress));
+            running.push(answer(line, &router, is_stopping.clone(), &progress, &sent));
         }
         tokio::select! {
             ended = running.next() => {
@@ -101,6 +108,7 @@ pub(super) async fn run(arguments: &Arguments) -> Result<(), CommandError> {
     }
     drop(running);
     output.sync()?;
+    sent.close(|line| output.has(line))?;
     system.shutdown().await;
     progress.borrow().finish();
     match (input.requests - output.done(), output.failed) {
@@ -119,15 +127,23 @@ async fn answer(
     router: &Addr<Router>,
     mut is_stopping: watch::Receiver<bool>,
     progress: &RefCell<ProgressReport>,
+    sent: &Arc<SentLines>,
 ) -> Ended {
     let number = line.number;
     let size = line.size();
     let (custom_id, job) = line.text.map_or_else(|error| (None, Err(error)), JobRequest::from_line);
     let (api, result) = match job {
-        Ok(job) => {
+        Ok(job) if sent.has(number) => {
+            let message = "an earlier run was stopped after sending this request, which has side effects, so it is not sent again";
+            (job.api, Some(Err(Error::new(ErrorKind::OutcomeUnknown, message))))
+        }
+        Ok(mut job) => {
+            let marks = sent.clone();
+            job.before_side_effects = Some(SideEffectsHook(Arc::new(move || marks.mark(number).is_ok())));
             let was_stopped = is_stopping.clone();
             let began_at = progress.borrow().answered;
             let should_retry = async |error: &Error, failed_rounds| {
+                sent.unmark(number);
                 progress.borrow_mut().note_wait(error);
                 let others_pass = progress.borrow().answered > began_at;
                 failed_rounds < if others_pass { MAX_FAILED_ROUNDS } else { 4 * MAX_FAILED_ROUNDS }
