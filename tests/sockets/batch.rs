@@ -135,3 +135,22 @@ fn a_whole_answer_without_its_line_end_is_kept_and_a_changing_input_stops_the_ru
     let (status, told) = outcome(folder.path(), &[&BATCH[..], &["--concurrency", "1"]].concat());
     assert!(status == 1 && told.contains("the input changed"), "{told}");
 }
+
+#[actix_rt::test]
+async fn a_line_with_side_effects_is_not_sent_again_after_a_kill() {
+    let fake = FakeProvider::start("a").unwrap();
+    fake.set(Behaviour::hang());
+    let folder = folder_for(&fake, "");
+    let mut with_side_effects = request("one");
+    with_side_effects["background"] = true.into();
+    fs::write(folder.path().join("in.jsonl"), format!("{with_side_effects}\n{}\n", request("two"))).unwrap();
+    let mut killed = understudy(folder.path(), &BATCH).stderr(Stdio::null()).spawn().unwrap();
+    eventually("both are sent", async || fake.requests().len() == 2).await;
+    killed.kill().and_then(|()| killed.wait()).unwrap();
+
+    fake.set(Behaviour::answer("done"));
+    assert_eq!(outcome(folder.path(), &BATCH).0, 1);
+    let lines = answers(folder.path());
+    assert_eq!([&lines[&1]["error"]["code"], text_of(&lines[&2])], ["outcome_unknown", "done"]);
+    assert!(fake.requests().len() == 3 && !folder.path().join("out.jsonl.sent").exists());
+}

@@ -146,6 +146,9 @@ async fn without_a_key_no_other_machine_or_web_page_is_served() {
         (("origin", "https://elsewhere.test"), 403),
         (("origin", "http://localhost:1"), 403),
         (("origin", "null"), 403),
+        (("x-forwarded-for", "192.0.2.1"), 403),
+        (("forwarded", "for=192.0.2.1"), 403),
+        (("x-forwarded-host", "app.test"), 200),
         (("host", "127.0.0.1.elsewhere.test"), 403),
         (("origin", &format!("http://{at}")), 200),
         (("origin", "https://app.test"), 200),
@@ -163,6 +166,7 @@ async fn without_a_key_no_other_machine_or_web_page_is_served() {
 async fn a_long_silence_brings_headers_and_keep_alives_and_leaving_closes_the_call() {
     let pair = Pair::new();
     pair.primary.set(Behaviour::hang());
+    pair.backup.set(Behaviour::hang());
     let mut client = tokio::net::TcpStream::connect(serve(pair.config()).await.address()).await.unwrap();
     let request =
         format!("POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{STREAMED}", STREAMED.len());

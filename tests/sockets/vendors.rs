@@ -240,7 +240,7 @@ async fn proxies_are_used_as_the_variables_say() {
     ] {
         let folder = tempfile::tempdir().unwrap();
         let settings = format!(
-            "server.listen = '127.0.0.1:0'\nretry.max_attempts = 1\n[[provider]]\nname = 'a'\nbase_url = '{url}'\nca_file = 'ca'"
+            "server.listen = '127.0.0.1:0'\nretry.max_attempts = 1\n[[provider]]\nname = 'a'\nbase_url = '{url}'\nca_file = 'ca'\nproxy = true"
         );
         let dotenv: String = variables.iter().map(|(name, value)| format!("{name}='{value}'\n")).collect();
         for (name, text) in [("understudy.toml", &settings), ("ca", &certificate), (".env", &dotenv)] {
