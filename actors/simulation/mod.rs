@@ -8,6 +8,7 @@ mod hangs;
 mod limits;
 mod money;
 mod operations;
+mod overload;
 mod reloads;
 
 use std::{cell::Cell, io, rc::Rc, sync::Arc, time::Duration};

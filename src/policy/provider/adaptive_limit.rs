@@ -24,6 +24,10 @@ pub(super) struct AdaptiveLimit {
     limit: Option<Limit>,
     /// The model is in a cooldown or an outage.
     is_suspended: bool,
+    /// The most attempts at once that the model has accepted since the limit was last lowered.
+    proven: u64,
+    /// An overload error has come since the last success.
+    was_overloaded: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,8 +65,15 @@ impl AdaptiveLimit {
         self.current(now).map(|limit| limit.grows_from + GROWTH_INTERVAL * (limit.intervals(now) + 1))
     }
 
-    /// The model has turned an attempt away while it runs `running` others, and may have asked for a `cooldown`.
-    pub fn on_overload(&mut self, running: u64, cooldown: Option<Duration>, now: Instant) {
+    /// The model has turned away an attempt that began as one of `concurrency`. It is `running` others, and may have
+    /// asked for a `cooldown`.
+    pub fn on_overload(&mut self, concurrency: u64, running: u64, cooldown: Option<Duration>, now: Instant) {
+        // A lone error at a load that the model has carried before is chance, and must not wear the limit down.
+        let is_repeated = std::mem::replace(&mut self.was_overloaded, true);
+        if concurrency <= self.proven && !is_repeated && cooldown.is_none() {
+            return;
+        }
+        self.proven = running;
         if running == 0 || cooldown > Some(MAX_COOLDOWN_TO_HOLD) {
             self.limit = None;
             return;
@@ -79,10 +90,11 @@ impl AdaptiveLimit {
 
     /// The model has accepted an attempt that began as one of `concurrency`.
     pub fn on_success(&mut self, concurrency: u64, now: Instant) {
+        self.was_overloaded = false;
+        self.proven = self.proven.max(concurrency);
         self.limit = self.current(now);
         let Some(limit) = self.limit.as_mut().filter(|limit| now >= limit.grows_from) else { return };
         limit.successes = limit.successes.saturating_add(1);
-        // Errors that come at random, whatever the load, must not wear the limit down.
         let is_disproved = concurrency > limit.attempts;
         if is_disproved || limit.is_slow_start || limit.successes.is_multiple_of(SUCCESSES_PER_RAISE) {
             limit.attempts += 1;
@@ -118,7 +130,7 @@ mod tests {
         let now = epoch();
         let mut limit = AdaptiveLimit::default();
         for running in (30..100).rev() {
-            limit.on_overload(running, None, now);
+            limit.on_overload(100, running, None, now);
         }
         let over_time = [0, 1, 2, 5, 15].map(|seconds| allowed(&limit, now + SECOND * seconds));
         assert_eq!(over_time, [Some(30), Some(31), Some(33), Some(61), None]);
@@ -139,10 +151,10 @@ mod tests {
     fn a_limit_whose_passing_costs_a_cooldown_is_held() {
         let now = epoch();
         let mut limit = AdaptiveLimit::default();
-        limit.on_overload(30, None, now);
+        limit.on_overload(31, 30, None, now);
         (0..10).for_each(|_| limit.on_success(30, now));
         assert_eq!(allowed(&limit, now), Some(31));
-        limit.on_overload(30, Some(SECOND), now);
+        limit.on_overload(31, 30, Some(SECOND), now);
         (0..100).for_each(|_| limit.on_success(31, now + SECOND * 5));
         assert_eq!([6, 7].map(|seconds| allowed(&limit, now + SECOND * seconds)), [Some(30), Some(31)]);
     }

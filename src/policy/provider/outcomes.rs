@@ -15,9 +15,6 @@ use crate::{
     types::{BreakerState, Delivery, ErrorClass, Failure, Scope, Usage, Verdict},
 };
 
-/// A model that fails an attempt while it runs this many others may be overloaded, and not down.
-const MIN_RUNNING_FOR_OVERLOAD: u64 = 4;
-
 /// How a stream began.
 #[derive(Debug)]
 pub(crate) struct FirstContent {
@@ -66,11 +63,13 @@ impl Report {
 }
 
 /// Whether `failure` shows that the model has no room beside the attempts that it is `running`.
-fn is_overload(failure: &Failure, running: u64) -> bool {
+///
+/// In an outage those fail too. So the last of them count as faults, and are enough to open the breaker.
+fn is_overload(failure: &Failure, running: u64, config: &Config) -> bool {
     let is_turned_away = matches!(failure.status, Some(503 | 529)) || failure.delivery == Delivery::Unsent;
     match failure.verdict {
         Verdict::Throttled => running > 0,
-        Verdict::Fault => is_turned_away && !failure.is_local() && running >= MIN_RUNNING_FOR_OVERLOAD,
+        Verdict::Fault => is_turned_away && !failure.is_local() && running >= config.breaker.failure_threshold.into(),
         _ => false,
     }
 }
@@ -87,7 +86,12 @@ enum BreakerSignal {
 }
 
 /// The signals for the provider's breaker and for the model's.
-fn signals<W, R>(grant: &Grant, failure: Option<&Failure>, model: &ModelState<W, R>) -> [BreakerSignal; 2] {
+fn signals<W, R>(
+    grant: &Grant,
+    failure: Option<&Failure>,
+    model: &ModelState<W, R>,
+    config: &Config,
+) -> [BreakerSignal; 2] {
     use BreakerSignal::{Failure, Ignore, Success, Unusable};
     let Some(failure) = failure else { return [Success, Success] };
     // A probe that gets any HTTP status has shown that the provider is reachable.
@@ -96,8 +100,8 @@ fn signals<W, R>(grant: &Grant, failure: Option<&Failure>, model: &ModelState<W,
     match (failure.verdict, failure.scope) {
         _ if !grant.counts_for_breaker => [Ignore, Ignore],
         (_, Scope::Ours) => [Ignore, Ignore],
-        // The adaptive limit answers an overload. In an outage the other attempts fail too, and the last of them count.
-        _ if !grant.is_probe() && is_overload(failure, model.control.in_flight) => [Ignore, Ignore],
+        // The adaptive limit answers an overload.
+        _ if !grant.is_probe() && is_overload(failure, model.control.in_flight, config) => [Ignore, Ignore],
         (Verdict::Fault, Scope::Account) => [Failure, Failure],
         (Verdict::Unusable, Scope::Account) => [Unusable, Ignore],
         // Asking a chat model for embeddings, or the reverse, must not take it out for everybody else.
@@ -147,15 +151,17 @@ impl<W, R> ModelState<W, R> {
         signal
     }
 
-    fn update_capacity(&mut self, grant: &Grant, report: &Report) {
+    fn update_capacity(&mut self, grant: &Grant, report: &Report, config: &Config) {
         let running = self.control.in_flight;
         match &report.failure {
             // A stream has been counted at its first content.
             None if report.answered_after.is_some() => self.capacity.on_success(grant.concurrency, report.at),
             Some(failure) if failure.verdict == Verdict::Throttled => {
-                self.capacity.on_overload(running, failure.retry_after, report.at);
+                self.capacity.on_overload(grant.concurrency, running, failure.retry_after, report.at);
             }
-            Some(failure) if is_overload(failure, running) => self.capacity.on_overload(running, None, report.at),
+            Some(failure) if is_overload(failure, running, config) => {
+                self.capacity.on_overload(grant.concurrency, running, None, report.at)
+            }
             _ => {}
         }
     }
@@ -178,7 +184,6 @@ impl<W, R> ModelState<W, R> {
     }
 
     fn on_request_ended(&mut self, grant: &Grant, report: &Report) {
-        self.update_capacity(grant, report);
         if report.failure.is_some() {
             self.probe_first(grant.api);
         } else {
@@ -254,7 +259,7 @@ impl<W, R> ProviderState<W, R> {
         let were_closed = [&self.control, &model.control].iter().all(|one| one.breaker.state() == BreakerState::Closed);
         let slowness = model.hangs.slowness();
 
-        let [for_provider, for_model] = signals(grant, report.failure.as_ref(), model);
+        let [for_provider, for_model] = signals(grant, report.failure.as_ref(), model, config);
         let for_model = model.confirm(for_model, grant, report, config);
         self.control.apply(for_provider, grant.provider_generation, report, now);
         model.control.apply(for_model, grant.model_generation, report, now);
@@ -281,6 +286,7 @@ impl<W, R> ProviderState<W, R> {
             let needs_another = for_model == BreakerSignal::Failure && !is_down;
             model.probe_due_at = needs_another.then(|| now + config.breaker.open_for);
         } else {
+            model.update_capacity(grant, report, config);
             model.on_request_ended(grant, report);
         }
 
