@@ -9,7 +9,7 @@ use actix::Message;
 use tokio::sync::oneshot;
 
 use super::{
-    provider::{Permit, ProviderHandle, RacePermit},
+    provider::{Permit, ProviderHandle, RacePermit, Settlement},
     router::Route,
 };
 use crate::{
@@ -58,12 +58,14 @@ pub(super) struct Waiter {
     pub reply: oneshot::Sender<Result<Box<Permit>, Refusal>>,
     /// What its request has spent or reserved on other attempts.
     pub committed: Usd,
+    /// The request has an output cap of its own.
+    pub has_cap: bool,
 }
 
 /// Returns a permit.
 pub(super) struct Outcome {
     pub grant: Grant,
-    pub reserved: Usd,
+    pub settlement: Settlement,
     pub report: Report,
     /// `None` if the permit was never used.
     pub attempt: Option<Attempt>,
@@ -71,6 +73,8 @@ pub(super) struct Outcome {
 
 /// What happens between an [`Admit`] and its [`Outcome`].
 pub(super) enum Progress {
+    /// A background response has ended, and its cost is in the ledger.
+    Settled(Settlement),
     LeftQueue(Arc<str>, QueuePosition),
     FirstContent(Grant, FirstContent),
     /// A stream has lately taken this long for each token.

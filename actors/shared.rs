@@ -16,7 +16,7 @@ use crate::{
         provider::DailyBudget,
         request::{RetryBudget, RetryBudgets},
     },
-    store::{Cache, Conversations, Ledger, MemoryBudget, StickyMap, lock, today},
+    store::{Cache, Conversations, Ledger, MemoryBudget, StickyMap, lock},
     telemetry::Telemetry,
     types::{Error, Usd},
 };
@@ -55,7 +55,7 @@ impl Shared {
                 retries: RetryBudget::for_retries(config.retry.budget),
                 hedges: RetryBudget::for_hedges(hedge_share(config)),
             }),
-            total_budget: DailyBudget::new(daily_limit, today(), ledger.spent(today(), None)).into(),
+            total_budget: DailyBudget::new(daily_limit).into(),
             ledger,
             cache: config.cache.clone().map(|rules| Arc::new(Cache::new(rules))),
             holders: StickyMap::default(),

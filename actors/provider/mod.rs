@@ -2,6 +2,7 @@
 //!
 //! The rules are in [`ProviderState`]. This actor gives them a mailbox and a timer. No body ever passes through here.
 
+mod charge;
 mod handle;
 mod permit;
 mod spend;
@@ -14,10 +15,11 @@ use std::{
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, MessageResult, SpawnHandle};
 use tokio::sync::oneshot;
 
-use self::spend::Spend;
+use self::spend::{Demand, Spend};
 pub(super) use self::{
+    charge::Settlement,
     handle::ProviderHandle,
-    permit::{Permit, RacePermit},
+    permit::{DeferredCharge, Permit, RacePermit},
 };
 use super::{
     Supervisor, catch_panic,
@@ -34,7 +36,7 @@ use crate::{
         Grant, Refusal,
         provider::{Action, BudgetLevel, HealthSnapshot, ProviderState, RaceResult, Report},
     },
-    types::{Attempt, BreakerState, Event, Health, Verdict},
+    types::{Attempt, BreakerState, Event, Health, Usage, Verdict},
     upstream::Connector,
 };
 
@@ -136,8 +138,8 @@ impl Provider {
             }
             Action::Probe(grant) => {
                 // No budget stops a probe: it costs next to nothing, and an outage must be able to end.
-                let tariff = self.spend.tariff(&grant.model, now);
-                self.supervisor.do_send(CheckHealth::Probe(Permit::new(self.handle.clone(), grant, tariff)));
+                let charge = self.spend.unreserved(&grant.model, now);
+                self.supervisor.do_send(CheckHealth::Probe(Permit::new(self.handle.clone(), grant, charge)));
             }
             Action::Stalled { model, evidence } => {
                 self.emit(Event::Stalled { provider: self.name(), model, reason: evidence });
@@ -155,14 +157,8 @@ impl Provider {
 
     /// Reserves the money for a grant. A budget may have run out while its request waited.
     fn permit(&mut self, grant: Grant, waiter: &Waiter, now: Instant) -> Result<Box<Permit>, Refusal> {
-        let tariff = self.spend.tariff(&grant.model, now);
-        match self.spend.quote(&tariff, &grant.reserved, waiter.committed, now) {
-            Ok(amount) => {
-                let mut permit = Permit::new(self.handle.clone(), grant, tariff);
-                permit.reserved = amount;
-                permit.committed_today = self.spend.reserve(amount);
-                Ok(permit)
-            }
+        match self.spend.reserve(&waiter.demand(&grant.model, grant.reserved), now) {
+            Ok(charge) => Ok(Permit::new(self.handle.clone(), grant, charge)),
             Err(refusal) => {
                 self.state.on_attempt_ended(&grant, &Report::unused(now), now);
                 Err(refusal)
@@ -171,17 +167,19 @@ impl Provider {
     }
 
     fn on_outcome(&mut self, outcome: Outcome, now: Instant) {
-        let Outcome { grant, reserved, report, attempt } = outcome;
+        let Outcome { grant, settlement, report, attempt } = outcome;
         self.state.on_attempt_ended(&grant, &report, now);
-        self.spend.settle(reserved, attempt.as_ref());
+        self.spend.on_settled(settlement);
         let is_throttled = report.failure.as_ref().is_some_and(|failure| failure.verdict == Verdict::Throttled);
         if (is_throttled || report.cooldown.is_some())
             && let Some(until) = self.state.cooldown_end(&grant.model, now)
         {
             self.shared.cluster.share_cooldown(&self.name(), &grant.model, until);
         }
-        if let Some(attempt) = attempt.filter(|_| !grant.is_probe()) {
-            self.announce_attempt(attempt, &report);
+        match attempt {
+            Some(probe) if grant.is_probe() => self.spend.on_probe(&probe),
+            Some(attempt) => self.announce_attempt(attempt, &report),
+            None => {}
         }
     }
 
@@ -215,6 +213,12 @@ impl Provider {
     }
 }
 
+impl Waiter {
+    fn demand<'a>(&self, model: &'a Arc<str>, usage: Usage) -> Demand<'a> {
+        Demand { model, usage, has_cap: self.has_cap, committed: self.committed }
+    }
+}
+
 impl Handler<Admit> for Provider {
     type Result = ();
 
@@ -223,8 +227,7 @@ impl Handler<Admit> for Provider {
             // No request should queue for a provider that it cannot pay.
             if request.terms.queues_until.is_some() {
                 let usage = provider.state.reservation(&request, now);
-                let tariff = provider.spend.tariff(&request.model, now);
-                if let Err(refusal) = provider.spend.quote(&tariff, &usage, waiter.committed, now) {
+                if let Err(refusal) = provider.spend.check(&waiter.demand(&request.model, usage), now) {
                     return provider.perform(Action::Answer(waiter, Err(refusal)), now);
                 }
             }
@@ -247,7 +250,8 @@ impl Handler<Progress> for Provider {
     type Result = ();
 
     fn handle(&mut self, progress: Progress, actor: &mut Context<Self>) {
-        self.update(actor, |Self { state, handle, .. }, now| match progress {
+        self.update(actor, |Self { state, handle, spend, .. }, now| match progress {
+            Progress::Settled(settlement) => spend.on_settled(settlement),
             Progress::LeftQueue(model, position) => state.leave_queue(&model, position, now),
             Progress::FirstContent(grant, first) => {
                 state.on_first_content(&grant, &first, now);

@@ -7,7 +7,7 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::ProviderHandle;
+use super::{ProviderHandle, charge::Charge};
 use crate::{
     actors::{
         messages::{Outcome, Progress},
@@ -18,8 +18,7 @@ use crate::{
         Grant, RaceReason, Refusal,
         provider::{FirstContent, RaceResult, Report},
     },
-    store::Tariff,
-    types::{Api, Attempt, Cost, Delivery, Failure, Usage, Usd, Verdict},
+    types::{Api, Attempt, Cost, Delivery, Failure, Purpose, Totals, Usage, Verdict},
     upstream::{FirstResponse, ResponseMeta, UpstreamStream},
     wire::Billing,
 };
@@ -27,40 +26,37 @@ use crate::{
 pub(in crate::actors) struct Permit {
     pub provider: Arc<ProviderHandle>,
     pub grant: Grant,
-    /// The money set aside for it; zero without a budget.
-    pub reserved: Usd,
-    /// What this process had spent and reserved at the provider today, with this; `None` without a budget.
-    pub committed_today: Option<Usd>,
+    pub charge: Charge,
     /// Its share of the limits in Redis.
     pub lease: Option<QuotaLease>,
     /// The time for each token, of a stream that was too short to report that while it ran.
     pub pace: Option<Duration>,
-    tariff: Tariff,
     response: ResponseMeta,
     /// The usage that the provider has reported so far.
     billing: Option<Billing>,
     /// For when it reports none.
     estimated_output: u64,
     sent_at: Option<Instant>,
-    is_streaming: bool,
+    first_content_at: Option<Instant>,
+    /// Its cost is not known until a background response has ended.
+    is_deferred: bool,
     is_returned: bool,
 }
 
 impl Permit {
-    pub(super) fn new(provider: Arc<ProviderHandle>, grant: Grant, tariff: Tariff) -> Box<Self> {
+    pub(super) fn new(provider: Arc<ProviderHandle>, grant: Grant, charge: Charge) -> Box<Self> {
         Box::new(Self {
             provider,
             grant,
-            reserved: Usd::ZERO,
-            committed_today: None,
+            charge,
             lease: None,
             pace: None,
-            tariff,
             response: ResponseMeta::default(),
             billing: None,
             estimated_output: 0,
             sent_at: None,
-            is_streaming: false,
+            first_content_at: None,
+            is_deferred: false,
             is_returned: false,
         })
     }
@@ -74,7 +70,7 @@ impl Permit {
         match response {
             FirstResponse::Plain(reply, meta) => {
                 self.response = meta.clone();
-                self.billing = reply.billing;
+                self.billing = reply.billing.as_deref().copied();
                 self.estimated_output = if self.grant.api == Api::Embeddings { 0 } else { reply.body.len() as u64 / 4 };
             }
             FirstResponse::Stream(stream) => {
@@ -92,10 +88,10 @@ impl Permit {
 
     /// A stream has brought new content. Only the first is a message to the Provider.
     pub fn on_content(&mut self, now: Instant) {
-        if self.is_streaming {
+        if self.is_streaming() {
             return self.grant.last_activity.record(now);
         }
-        self.is_streaming = true;
+        self.first_content_at = Some(now);
         let first = FirstContent { at: now, cooldown: self.response.cooldown.take() };
         self.provider.tell(Progress::FirstContent(self.grant.clone(), first));
         self.grant.end_trial();
@@ -119,13 +115,17 @@ impl Permit {
         refusal.await.ok()
     }
 
+    fn is_streaming(&self) -> bool {
+        self.first_content_at.is_some()
+    }
+
     fn duration(&self, now: Instant) -> Option<Duration> {
         self.sent_at.map(|sent_at| now - sent_at)
     }
 
     /// The record of the attempt, if it ended now.
     pub fn attempt(&self, failure: Option<&Failure>, now: Instant) -> Attempt {
-        let (usage, cost) = self.charge(failure);
+        let (usage, cost) = self.usage_and_cost(failure, now);
         let left_out = failure.map(|failure| &failure.left_out).filter(|names| !names.is_empty());
         let request_id = failure.and_then(|failure| failure.request_id.as_ref());
         Attempt {
@@ -144,18 +144,55 @@ impl Permit {
         }
     }
 
-    fn charge(&self, failure: Option<&Failure>) -> (Usage, Cost) {
-        if let Some(Billing { usage, cost, is_early: false }) = self.billing {
-            return (usage, cost.or_else(|| self.tariff.price(&usage)).map_or(Cost::Unpriced, Cost::Exact));
+    fn usage_and_cost(&self, failure: Option<&Failure>, now: Instant) -> (Usage, Cost) {
+        if let Some(billing) = self.billing.filter(|billing| !billing.is_early) {
+            return price(&self.charge, &billing);
         }
         // Providers do not charge for a request that they answer with an error, or that never reached them.
-        let is_free = |failure: &Failure| failure.status.is_some() || failure.delivery == Delivery::Unsent;
-        if !self.is_streaming && failure.is_some_and(is_free) {
+        let is_free = |failure: &Failure| {
+            failure.status.is_some() || matches!(failure.delivery, Delivery::Unsent | Delivery::Rejected)
+        };
+        if !self.is_streaming() && failure.is_some_and(is_free) {
             return (Usage::default(), Cost::FREE);
         }
-        let prompt = self.billing.map_or(Usage::new(self.grant.reserved.input_tokens, 0), |early| early.usage);
-        let usage = Usage { output_tokens: self.estimated_output, ..prompt };
-        (usage, self.tariff.price(&usage).map_or(Cost::Unpriced, Cost::Estimated))
+        let unseen = match failure {
+            _ if self.is_deferred => self.output_limit(),
+            Some(_) => self.unseen_output(now),
+            None => 0,
+        };
+        let early = self.billing.unwrap_or(Billing::of(Usage::new(self.grant.reserved.input_tokens, 0)));
+        let usage = Usage { output_tokens: self.estimated_output + unseen, ..early.usage };
+        (usage, self.charge.tariff.price_with(&usage, &early.surcharges).map_or(Cost::Unpriced, Cost::Estimated))
+    }
+
+    /// The output that has been reserved.
+    fn output_limit(&self) -> u64 {
+        self.charge.output_cap.unwrap_or(self.grant.reserved.output_tokens)
+    }
+
+    /// What the model may have written, and will bill, in the time in which it sent nothing.
+    fn unseen_output(&self, now: Instant) -> u64 {
+        let silence = self.duration(self.first_content_at.unwrap_or(now)).unwrap_or_default();
+        self.grant.usual_output.written_in(silence).min(self.output_limit().saturating_sub(self.estimated_output))
+    }
+
+    /// Takes over the reservation of a response that goes on in the background; `None` if it has already been billed.
+    pub fn defer_charge(&mut self) -> Option<DeferredCharge> {
+        if self.billing.is_some_and(|billing| billing.usage.output_tokens > 0) {
+            return None;
+        }
+        self.billing = None;
+        self.estimated_output = 0;
+        self.is_deferred = true;
+        let charge = self.charge.clone();
+        self.charge.reserved = Default::default();
+        Some(DeferredCharge {
+            provider: self.provider.clone(),
+            model: self.grant.model.clone(),
+            purpose: self.grant.purpose,
+            charge,
+            estimate: self.usage_and_cost(None, now()),
+        })
     }
 
     /// Returns the permit. The attempt was a success, unless there is a `failure`.
@@ -168,7 +205,7 @@ impl Permit {
             failure: failure.cloned(),
             usage: attempt.usage,
             duration: self.duration(now),
-            answered_after: self.duration(now).filter(|_| failure.is_none() && !self.is_streaming),
+            answered_after: self.duration(now).filter(|_| failure.is_none() && !self.is_streaming()),
             pace: self.pace,
             cooldown: self.response.cooldown,
             at: now,
@@ -177,7 +214,12 @@ impl Permit {
             lease.settle(report.used_tokens());
         }
         let sent = self.sent_at.map(|_| attempt.clone());
-        self.provider.tell(Outcome { grant: self.grant.clone(), reserved: self.reserved, report, attempt: sent });
+        let totals = sent
+            .as_ref()
+            .filter(|_| !self.is_deferred)
+            .map(|sent| Totals::of_call(sent.usage, sent.cost, sent.duration));
+        let settlement = self.charge.settle(self.provider.settings(), &self.grant.model, self.grant.purpose, totals);
+        self.provider.tell(Outcome { grant: self.grant.clone(), settlement, report, attempt: sent });
         attempt
     }
 }
@@ -188,6 +230,32 @@ impl Drop for Permit {
             let delivery = if self.sent_at.is_some() { Delivery::Sent } else { Delivery::Unsent };
             self.finish(Some(&Failure::new(Verdict::Abandoned, delivery, "the caller left")), now());
         }
+    }
+}
+
+/// What the provider has billed.
+fn price(charge: &Charge, billing: &Billing) -> (Usage, Cost) {
+    let mut usage = billing.usage;
+    usage += billing.side_usage;
+    let cost = billing.cost.or_else(|| charge.tariff.price_with(&usage, &billing.surcharges));
+    (usage, cost.map_or(Cost::Unpriced, Cost::Exact))
+}
+
+/// The charge of a background response. If its usage never becomes known, its reservation is booked.
+pub(in crate::actors) struct DeferredCharge {
+    provider: Arc<ProviderHandle>,
+    model: Arc<str>,
+    purpose: Purpose,
+    charge: Charge,
+    estimate: (Usage, Cost),
+}
+
+impl DeferredCharge {
+    pub fn settle(mut self, billing: Option<Billing>) {
+        let (usage, cost) = billing.map_or(self.estimate, |billing| price(&self.charge, &billing));
+        let totals = Totals::of_call(usage, cost, Duration::ZERO);
+        let settlement = self.charge.settle(self.provider.settings(), &self.model, self.purpose, Some(totals));
+        self.provider.tell(Progress::Settled(settlement));
     }
 }
 

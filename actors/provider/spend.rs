@@ -1,21 +1,29 @@
-//! One provider's money: what an attempt may cost before it starts, and what it did cost.
+//! One provider's money: what an attempt may cost before it starts, and what its attempts have cost.
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
+use super::charge::{Charge, Settlement};
 use crate::{
     actors::shared::Shared,
+    cluster::SharedSpend,
     config::{ProviderSettings, Settings},
     policy::{
         BudgetKind, Refusal,
-        provider::{BudgetLevel, DailyBudget},
+        provider::{Allowance, BudgetLevel, Committed, DailyBudget, affordable_cap},
     },
-    store::{Entry, Kind, Prices, Tariff, lock, today, until_tomorrow},
-    types::{Attempt, Event, ProviderStatus, Purpose, Totals, Usage, Usd},
+    store::{Accounts, Prices, Tariff, lock, today, until_tomorrow},
+    types::{Attempt, Event, ProviderStatus, Totals, Usage, Usd},
 };
 
-/// Callers choose the names of unlisted models. Beyond this many, they share one row in the ledger.
-const MAX_UNLISTED: usize = 100;
-const OTHER_MODELS: &str = "(other)";
+/// What an attempt asks of the budgets.
+pub(super) struct Demand<'a> {
+    pub model: &'a Arc<str>,
+    pub usage: Usage,
+    /// The output in `usage` is the request's own cap, and not our estimate.
+    pub has_cap: bool,
+    /// What its request has spent or reserved on other attempts.
+    pub committed: Usd,
+}
 
 pub(super) struct Spend {
     shared: Arc<Shared>,
@@ -25,23 +33,22 @@ pub(super) struct Spend {
     index: usize,
     prices: Prices,
     budget: DailyBudget,
-    start_day: i64,
-    /// What the ledger had for that day at the start.
-    spent_before_start: Usd,
+    /// This process's own part on `day`, for the cluster.
+    own: Committed,
+    day: i64,
     /// Since the start.
     by_model: BTreeMap<Arc<str>, Totals>,
 }
 
 impl Spend {
     pub fn new(shared: Arc<Shared>, settings: Arc<Settings>, provider: Arc<ProviderSettings>) -> Self {
-        let spent = shared.ledger.spent(today(), Some(&provider.name));
         Self {
             index: settings.providers.iter().position(|other| other.name == provider.name).unwrap_or_default(),
             prices: Prices::new(settings.clone(), provider.clone()),
-            budget: DailyBudget::new(provider.daily_budget, today(), spent),
-            start_day: today(),
-            spent_before_start: spent,
-            by_model: provider.models.values().map(|model| (model.clone(), Totals::default())).collect(),
+            budget: DailyBudget::new(provider.daily_budget),
+            own: Committed::default(),
+            day: today(),
+            by_model: BTreeMap::new(),
             shared,
             settings,
             provider,
@@ -55,82 +62,101 @@ impl Spend {
         self.provider = provider;
     }
 
-    pub fn tariff(&mut self, model: &Arc<str>, now: Instant) -> Tariff {
-        self.prices.tariff(model, now)
+    /// A charge that no budget is asked about.
+    pub fn unreserved(&mut self, model: &Arc<str>, now: Instant) -> Charge {
+        Charge::new(self.shared.clone(), self.prices.tariff(model, now))
     }
 
-    /// The money to reserve for `usage`, unless a budget refuses. Its request has `committed` some to other attempts.
-    pub fn quote(&mut self, tariff: &Tariff, usage: &Usage, committed: Usd, now: Instant) -> Result<Usd, Refusal> {
-        if !self.settings.has_budget_over(&self.provider) {
-            return Ok(Usd::ZERO);
+    /// The refusal that [`reserve`](Self::reserve) would give.
+    pub fn check(&mut self, demand: &Demand, now: Instant) -> Result<(), Refusal> {
+        self.quote(demand, now, |_, _| {}).map(drop)
+    }
+
+    /// Sets aside the money for an attempt, unless a budget refuses.
+    pub fn reserve(&mut self, demand: &Demand, now: Instant) -> Result<Charge, Refusal> {
+        let name = self.provider.name.clone();
+        let mut charge = self.quote(demand, now, |accounts, amount| accounts.reserve(&name, amount))?;
+        if charge.reserved > Usd::ZERO {
+            self.own.reserved += charge.reserved;
+            charge.committed_today = Some(self.share());
         }
-        let price = tariff.price(usage).ok_or(Refusal::Unpriced)?;
+        Ok(charge)
+    }
+
+    /// Prices `demand`, and calls `on_fit` with the amount, in the transaction that found room for it.
+    fn quote(
+        &mut self,
+        demand: &Demand,
+        now: Instant,
+        on_fit: impl FnOnce(&mut Accounts, Usd),
+    ) -> Result<Charge, Refusal> {
+        let mut charge = self.unreserved(demand.model, now);
         // A model that costs nothing still answers when the money is gone.
-        if price == Usd::ZERO {
-            return Ok(price);
+        if !self.settings.has_budget_over(&self.provider) || charge.tariff.price(&demand.usage) == Some(Usd::ZERO) {
+            return Ok(charge);
         }
-        let per_request = self.settings.config.budget.per_request_usd.map(Usd::from_dollars);
-        if let Some(limit) = per_request.filter(|limit| committed + price > *limit) {
-            return Err(Refusal::OverBudget { kind: BudgetKind::Request, limit, resets: None });
-        }
-        let day = today();
-        let total = lock(&self.shared.total_budget).exceeded_limit(price, day).map(|limit| (BudgetKind::Total, limit));
-        let own = self.budget.exceeded_limit(price, day).map(|limit| (BudgetKind::Provider, limit));
-        if let Some((kind, limit)) = total.or(own) {
+        let left_in_cluster = self.left(self.spent_by_all());
+        let fitted = self.shared.ledger.transact(|accounts| {
+            let allowances = self.allowances(accounts, demand.committed);
+            let free = allowances.iter().map(Allowance::free).chain(left_in_cluster).min().unwrap_or_default();
+            if demand.has_cap {
+                charge.output_cap = affordable_cap(&demand.usage, free, |usage| charge.tariff.price(usage));
+            }
+            let usage =
+                Usage { output_tokens: charge.output_cap.unwrap_or(demand.usage.output_tokens), ..demand.usage };
+            charge.reserved = charge.tariff.price(&usage).ok_or(Refusal::Unpriced)?;
+            check_allowances(&allowances, charge.reserved, now)?;
+            on_fit(accounts, charge.reserved);
+            Ok(charge)
+        });
+        if let Err(Refusal::OverBudget { kind, .. }) = fitted {
             self.warn(kind, BudgetLevel::Spent);
-            return Err(Refusal::OverBudget { kind, limit, resets: Some(now + until_tomorrow()) });
         }
-        let has_room = self.budget.has_room(price, day) && lock(&self.shared.total_budget).has_room(price, day);
-        if has_room { Ok(price) } else { Err(Refusal::BudgetReserved) }
+        fitted
     }
 
-    /// Sets `amount` aside. Returns what this process has then committed today, unless the amount is zero.
-    pub fn reserve(&mut self, amount: Usd) -> Option<Usd> {
-        if amount == Usd::ZERO {
-            return None;
-        }
-        self.budget.reserve(amount);
-        lock(&self.shared.total_budget).reserve(amount);
-        Some(self.share())
+    fn total_limit(&self) -> Option<Usd> {
+        self.settings.config.budget.daily_usd.map(Usd::from_dollars)
     }
 
-    /// Frees what was `reserved`, and records the `attempt` if it was sent.
-    pub fn settle(&mut self, reserved: Usd, attempt: Option<&Attempt>) {
-        let cost = attempt.and_then(|attempt| attempt.cost.usd()).unwrap_or_default();
-        let day = today();
-        self.budget.settle(reserved, cost, day);
-        lock(&self.shared.total_budget).settle(reserved, cost, day);
+    fn allowances(&self, accounts: &Accounts, by_request: Usd) -> Vec<Allowance> {
+        let per_request = self.settings.config.budget.per_request_usd.map(Usd::from_dollars);
+        let budgets = [
+            (BudgetKind::Request, per_request, Committed { spent: by_request, reserved: Usd::ZERO }),
+            (BudgetKind::Total, self.total_limit(), accounts.committed(None)),
+            (BudgetKind::Provider, self.provider.daily_budget, accounts.committed(Some(&self.provider.name))),
+        ];
+        budgets
+            .into_iter()
+            .filter_map(|(kind, limit, committed)| Some(Allowance { kind, limit: limit?, committed }))
+            .collect()
+    }
+
+    pub fn on_settled(&mut self, settlement: Settlement) {
+        self.begin_new_day();
+        self.own.reserved = self.own.reserved - settlement.reserved;
+        if let Some((row, totals)) = settlement.booked {
+            self.own.spent += totals.cost_usd;
+            *self.by_model.entry(row).or_default() += totals;
+        }
         self.share();
-        if let Some(attempt) = attempt {
-            self.record(attempt, day);
-        }
         if self.settings.has_budget_over(&self.provider) {
             self.warn(BudgetKind::Provider, BudgetLevel::NearlySpent);
             self.warn(BudgetKind::Total, BudgetLevel::NearlySpent);
         }
     }
 
-    fn record(&mut self, attempt: &Attempt, day: i64) {
-        if attempt.purpose == Purpose::Probe {
-            self.shared.cluster.count_unreserved(self.index, &attempt.model, attempt.usage.total_tokens());
-        }
-        // A name gets a row of its own once it has used tokens, which a mistyped one never does.
-        let has_room = self.by_model.len() < self.provider.models.len() + MAX_UNLISTED;
-        let has_own_row = self.by_model.contains_key(&attempt.model) || (has_room && attempt.usage.total_tokens() > 0);
-        let model = if has_own_row { attempt.model.clone() } else { OTHER_MODELS.into() };
-        let totals = Totals::of_call(attempt.usage, attempt.cost, attempt.duration);
-        *self.by_model.entry(model.clone()).or_default() += totals;
-        let entry = Entry { day, provider: self.provider.name.clone(), model, kind: Kind::Call(attempt.purpose) };
-        self.shared.ledger.record(entry, totals);
+    /// Counts a probe toward the shared limits, which it did not ask.
+    pub fn on_probe(&self, probe: &Attempt) {
+        self.shared.cluster.count_unreserved(self.index, &probe.model, probe.usage.total_tokens());
     }
 
     /// Emits an event, if this is the first time today that a daily budget has reached `level`.
     pub fn warn(&mut self, kind: BudgetKind, level: BudgetLevel) {
-        let day = today();
-        self.read_shared_spend(day);
+        let spent = self.spent_by_all();
         let limit = match kind {
-            BudgetKind::Provider => self.budget.warning(level, day),
-            BudgetKind::Total => lock(&self.shared.total_budget).warning(level, day),
+            BudgetKind::Provider => self.budget.warning(level, spent.at_provider, today()),
+            BudgetKind::Total => lock(&self.shared.total_budget).warning(level, spent.in_total, today()),
             BudgetKind::Request => None,
         };
         if let Some(limit) = limit {
@@ -139,28 +165,41 @@ impl Spend {
         }
     }
 
-    /// Tells the cluster what this process has committed today, and returns that. Earlier runs have told their own.
-    fn share(&self) -> Usd {
-        let day = today();
-        let inherited = if day == self.start_day { self.spent_before_start } else { Usd::ZERO };
-        let committed = self.budget.committed(day) - inherited;
+    fn begin_new_day(&mut self) {
+        let today = today();
+        if today > self.day {
+            self.day = today;
+            self.own.spent = Usd::ZERO;
+        }
+    }
+
+    /// Tells the cluster what this process has committed today, and returns that.
+    fn share(&mut self) -> Usd {
+        self.begin_new_day();
+        let committed = self.own.spent + self.own.reserved;
         self.shared.cluster.share_spend(self.index, committed);
         committed
     }
 
-    fn read_shared_spend(&mut self, day: i64) {
-        if let Some(spend) = self.shared.cluster.spend(self.index, day) {
-            self.budget.shared = (day, spend.at_provider);
-            lock(&self.shared.total_budget).shared = (day, spend.in_total);
+    /// Today's spend by the ledger or by the cluster, whichever knows of more.
+    fn spent_by_all(&self) -> SharedSpend {
+        let in_cluster = self.shared.cluster.spend(self.index, today()).unwrap_or_default();
+        let in_ledger = |provider| self.shared.ledger.committed(provider).spent;
+        SharedSpend {
+            at_provider: in_cluster.at_provider.max(in_ledger(Some(&self.provider.name))),
+            in_total: in_cluster.in_total.max(in_ledger(None)),
         }
     }
 
+    /// What the tighter of the two daily budgets leaves.
+    fn left(&self, spent: SharedSpend) -> Option<Usd> {
+        let own = self.provider.daily_budget.map(|limit| limit - spent.at_provider);
+        own.into_iter().chain(self.total_limit().map(|limit| limit - spent.in_total)).min()
+    }
+
     pub fn fill_in(&mut self, status: &mut ProviderStatus, now: Instant) {
-        let day = today();
-        self.read_shared_spend(day);
-        let left_in_total = lock(&self.shared.total_budget).left(day);
-        status.budget_left_usd = self.budget.left(day).into_iter().chain(left_in_total).min();
-        status.cost_today_usd = self.budget.spent(day);
+        status.budget_left_usd = self.left(self.spent_by_all());
+        status.cost_today_usd = self.shared.ledger.committed(Some(&self.provider.name)).spent;
         for totals in self.by_model.values() {
             status.cost_usd += totals.cost_usd;
             status.usage += totals.usage;
@@ -172,4 +211,12 @@ impl Spend {
             model.cost_usd = is_priced.then_some(spent);
         }
     }
+}
+
+fn check_allowances(allowances: &[Allowance], amount: Usd, now: Instant) -> Result<(), Refusal> {
+    if let Some(&Allowance { kind, limit, .. }) = allowances.iter().find(|one| one.is_exceeded_by(amount)) {
+        let resets = (kind != BudgetKind::Request).then(|| now + until_tomorrow());
+        return Err(Refusal::OverBudget { kind, limit, resets });
+    }
+    allowances.iter().all(|one| amount <= one.free()).ok_or(Refusal::BudgetReserved)
 }

@@ -57,7 +57,7 @@ impl PendingAdmission {
         };
         let queued = terms.queues_until.map(|_| (target.provider.clone(), admission.model.clone(), admission.position));
         let (reply, answer) = oneshot::channel();
-        target.provider.tell(Admit(admission, Waiter { reply, committed }));
+        target.provider.tell(Admit(admission, Waiter { reply, committed, has_cap: request.output_cap.is_some() }));
         Self { candidate, terms, stage: Stage::Provider(answer), queued }
     }
 
@@ -72,7 +72,7 @@ impl PendingAdmission {
             provider: self.provider_index(failover),
             model: permit.grant.model.clone(),
             tokens: permit.grant.reserved.total_tokens(),
-            committed: permit.committed_today,
+            committed: permit.charge.committed_today,
             waits_until: self.terms.quota_waits_until,
             is_background: failover.context.options.priority == Priority::Background,
         };

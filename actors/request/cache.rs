@@ -9,7 +9,7 @@ use crate::{
     actors::now,
     api::ReplyMeta,
     clock::timeout_at,
-    store::{CacheKey, CacheMode, CachedResponse, Entry, Kind, Leader, Lookup, today},
+    store::{CacheKey, CacheMode, CachedResponse, Kind, Leader, Lookup},
     types::{Attempt, Cached, Error, ErrorKind, Event, Totals},
     wire::headers::affects_answer,
 };
@@ -125,7 +125,7 @@ fn serve(response: &CachedResponse, how: Cached, failover: &FailoverLoop) -> Hit
     let shared = failover.context.shared();
     let origin = &response.origin;
     shared.telemetry.emit(Event::CacheStoodIn(how));
-    let saving = Entry { day: today(), provider: origin.provider.clone(), model: "".into(), kind: Kind::Saved };
-    shared.ledger.record(saving, Totals::of_call(origin.usage, origin.cost, origin.duration));
+    let saved = Totals::of_call(origin.usage, origin.cost, origin.duration);
+    shared.ledger.transact(|accounts| accounts.record(&origin.provider, &"".into(), Kind::Saved, saved));
     Hit { body: response.body.clone(), meta: ReplyMeta::new(origin, Vec::new(), Some(how)) }
 }

@@ -32,7 +32,7 @@ use crate::{
         provider::RaceResult,
         request::{Cause, Plan, Step},
     },
-    types::{Error, ErrorKind, Failure, Usd},
+    types::{Error, ErrorKind, Failure, Repair, Usd},
     upstream::{FirstResponse, UpstreamRequest},
     wire::Request,
 };
@@ -157,7 +157,7 @@ impl FailoverLoop {
 
     fn ask_for_admission(&mut self, candidate: usize, terms: Terms) {
         let spent = self.trace.attempts.iter().filter_map(|attempt| attempt.cost.usd());
-        let committed: Usd = spent.chain(self.in_flight.iter().map(|attempt| attempt.permit.reserved)).sum();
+        let committed: Usd = spent.chain(self.in_flight.iter().map(|attempt| attempt.permit.charge.reserved)).sum();
         self.admissions.push(PendingAdmission::ask_provider(self, candidate, terms, committed));
     }
 
@@ -178,11 +178,12 @@ impl FailoverLoop {
         let now = now();
         let id = self.plan.started(index, now);
         let candidate = &self.plan.candidates()[index];
+        let lower_cap = permit.charge.output_cap.map(|tokens| Repair::CapOutput { tokens, is_model_limit: false });
         let upstream = UpstreamRequest {
             request: self.request.clone(),
             model: permit.grant.model.clone(),
             role: self.context.route.role(candidate.target, self.request.api),
-            repairs: candidate.repairs.clone(),
+            repairs: candidate.repairs.iter().cloned().chain(lower_cap).collect(),
             forwarded: self.context.options.forwarded.clone(),
         };
         let client = self.context.router.clients[self.context.target(candidate).provider_index].clone();

@@ -5,6 +5,7 @@
 //! it may be cancelled at any await.
 
 mod admission;
+mod background;
 mod cache;
 mod caller;
 mod errors;
@@ -77,7 +78,6 @@ pub(super) struct RequestTask {
 }
 
 /// Where an answer comes from.
-#[expect(clippy::large_enum_variant, reason = "the large one is the usual one, and a box would cost each request")]
 enum Source {
     Provider(InFlight, FirstResponse),
     Cache(Hit),
@@ -178,7 +178,14 @@ impl RequestTask {
     }
 
     async fn finish_plain(&mut self, mut attempt: InFlight, reply: Accepted) -> (Bytes, ReplyMeta) {
-        let FailoverLoop { context, request, trace, .. } = &mut self.failover;
+        let FailoverLoop { context, request, trace, plan, .. } = &mut self.failover;
+        if request.is_background
+            && let Some(id) = &reply.stored_id
+            && let Some(charge) = attempt.permit.defer_charge()
+        {
+            let provider = context.target(&plan.candidates()[attempt.candidate]).provider_index;
+            background::settle_at_end(context.router.clone(), provider, id.clone(), charge);
+        }
         let record = attempt.finish(None, now());
         sticky::record_holder(context, reply.stored_id, &attempt);
         let conversations = &context.shared().conversations;

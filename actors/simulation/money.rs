@@ -1,9 +1,10 @@
 //! Cost, budgets and the cache.
 
+use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::*;
-use crate::{Cached, Cost, ErrorKind, GetCostReport, Usd};
+use crate::{Cached, Cost, ErrorKind, GetCostReport, Usd, types::Api};
 
 /// Costs $0.006 at the simulation's prices, and reserves a little less.
 fn priced() -> (Behaviour, impl Fn(u32) -> Complete) {
@@ -72,6 +73,140 @@ fn a_requests_budget_covers_its_races() {
 }
 
 #[test]
+fn callers_who_leave_before_the_answer_do_not_pass_the_budget() {
+    let folder = tempfile::tempdir().unwrap();
+    World::run(&[""], &with_ledger(&folder, "daily_usd = 0.1"), async |world, [a, ..]| {
+        a.set_for_requests(well().usage(10, 1000).delay(secs(1.1)));
+        for _ in 0..50 {
+            let _ = timeout(secs(1.0), world.send(hello().max_tokens(1000))).await;
+        }
+        assert_eq!(a.requests(), 12);
+    });
+}
+
+#[test]
+fn a_cap_that_a_budget_cannot_pay_is_lowered_and_so_is_the_thinking_under_it() {
+    let folder = tempfile::tempdir().unwrap();
+    World::run(&["protocol = 'anthropic'"], &with_ledger(&folder, "per_request_usd = 0.5"), async |world, [a, ..]| {
+        let body = json!({
+            "model": "chat", "max_tokens": 128_000, "messages": [{"role": "user", "content": "Hello"}],
+            "thinking": {"type": "enabled", "budget_tokens": 100_000},
+        });
+        world.send(Complete::from_json(body.to_string()).with_api(Api::Messages)).await.0.unwrap();
+        let sent = a.seen(Received::is_request)[0].json();
+        let cap = sent["max_tokens"].as_u64().unwrap();
+        assert!((31_000..31_250).contains(&cap) && sent["thinking"]["budget_tokens"] == cap / 2, "{sent}");
+    });
+}
+
+#[test]
+fn surcharges_are_booked_at_list_prices() {
+    let chat = |more: Value, usage: Value| {
+        let mut reply = json!({"choices": [{"message": {"content": "ok"}}], "usage": usage});
+        reply["service_tier"] = more;
+        (Api::Chat, reply)
+    };
+    let messages = |usage: Value| {
+        (Api::Messages, json!({"type": "message", "content": [], "stop_reason": "end_turn", "usage": usage}))
+    };
+    let search = |action| json!({"type": "web_search_call", "action": {"type": action}});
+    let searches = [search("search"), search("open_page"), json!({"type": "file_search_call"})];
+    let used = || json!({"prompt_tokens": 10_000, "completion_tokens": 1000});
+    let cases = [
+        ("gpt-6-sol", chat(json!("default"), used()), 0.03),
+        ("gpt-6-sol", chat(json!("priority"), used()), 0.06),
+        ("gpt-6-sol", chat(json!("flex"), used()), 0.015),
+        (
+            "gpt-audio",
+            chat(Value::Null, json!({"prompt_tokens": 1000, "prompt_tokens_details": {"audio_tokens": 1000}})),
+            0.032,
+        ),
+        (
+            "m",
+            chat(
+                Value::Null,
+                json!({"prompt_tokens": 1, "cost": 0.01, "is_byok": true, "cost_details": {"upstream_inference_cost": 0.2}}),
+            ),
+            0.21,
+        ),
+        ("gpt-6-sol", (Api::Responses, json!({"output": searches, "usage": {"input_tokens": 0}})), 0.0125),
+        (
+            "claude-opus-5-5",
+            messages(
+                json!({"input_tokens": 0, "cache_creation_input_tokens": 1000, "cache_creation": {"ephemeral_1h_input_tokens": 1000}}),
+            ),
+            0.008,
+        ),
+        (
+            "claude-opus-5-5",
+            messages(json!({"input_tokens": 1000, "speed": "fast", "server_tool_use": {"web_search_requests": 2}})),
+            0.028,
+        ),
+        ("claude-opus-5-5", messages(json!({"input_tokens": 1000, "inference_geo": "us"})), 0.0044),
+        (
+            "claude-opus-5-5",
+            messages(
+                json!({"input_tokens": 1000, "iterations": [{"type": "compaction", "input_tokens": 9000}, {"type": "message", "input_tokens": 1000}]}),
+            ),
+            0.04,
+        ),
+    ];
+    for (model, (api, reply), dollars) in cases {
+        let protocol = match api {
+            Api::Chat => "openai",
+            Api::Messages => "anthropic",
+            _ => "responses",
+        };
+        World::run(
+            &[&format!("protocol = '{protocol}'\nmodels = {{ chat = '{model}' }}")],
+            "",
+            async |world, [a, ..]| {
+                a.set(Behaviour::body(200, reply.to_string()));
+                let cost = world.reply().await.cost().usd().unwrap().as_dollars();
+                assert!((cost - dollars).abs() < 1e-9, "{cost} for {reply}");
+            },
+        );
+    }
+}
+
+#[test]
+fn a_price_table_takes_the_place_of_the_built_in_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("prices.json");
+    let model = json!({"id": "new", "match": {"equals": "new"}, "prices": {"input_mtok": 1, "output_mtok": 4}});
+    std::fs::write(
+        &path,
+        json!([{"id": "a", "name": "A", "api_pattern": "https://a/", "models": [model]}]).to_string(),
+    )
+    .unwrap();
+    World::run(&["models = { chat = 'new' }"], &format!("[budget]\nprice_table = {path:?}"), async |world, [a, ..]| {
+        a.set(priced().0);
+        assert_eq!(world.reply().await.cost(), Cost::Exact(Usd::from_dollars(0.003)));
+    });
+}
+
+#[test]
+fn a_background_response_is_booked_once_when_it_ends() {
+    World::run(&["protocol = 'responses'"], "", async |world, [a, ..]| {
+        let response = |status: &str, usage: Value| {
+            Behaviour::body(
+                200,
+                json!({"id": "resp_1", "object": "response", "status": status, "output": [], "usage": usage})
+                    .to_string(),
+            )
+        };
+        a.set(response("queued", Value::Null));
+        let body = json!({"model": "chat", "input": "Hello", "background": true});
+        world.send(Complete::from_json(body.to_string()).with_api(Api::Responses)).await.0.unwrap();
+        sleep(secs(100.0)).await;
+        a.set(response("completed", json!({"input_tokens": 1000, "output_tokens": 100_000})));
+        sleep(secs(100.0)).await;
+        let report = world.router.send(GetCostReport).await.unwrap();
+        assert_eq!(report.total.cost_usd - report.probes.cost_usd, Usd::from_dollars(0.802));
+    });
+}
+
+#[test]
 fn a_stale_copy_stands_in_for_a_wait_or_an_error_only() {
     World::run(&[""], "[cache]\nstale_for = '1h'", async |world, [a, ..]| {
         assert_eq!([world.reply().await.cached(), world.reply().await.cached()], [None, None]);
@@ -112,16 +247,15 @@ fn identical_requests_share_one_call_even_if_its_first_caller_leaves() {
 }
 
 #[test]
-fn cut_streams_and_requests_that_act_or_name_state_are_never_cached() {
+fn cut_streams_and_requests_that_have_side_effects_or_name_state_are_never_cached() {
     World::run(&[""], "[cache]\nfresh_for = '5m'", async |world, [a, ..]| {
         a.script.queue([well().pace(secs(0.1)).cut_after(1)]);
         world.stream(hello().stream()).await.1.unwrap_err();
         assert_eq!(world.stream(hello().stream()).await.1.unwrap().cached(), None);
         for _ in 0..2 {
-            for request in [
-                hello().field("background", true),
-                hello().message(serde_json::json!({"content": [{"file": {"file_id": "f"}}]})),
-            ] {
+            for request in
+                [hello().field("background", true), hello().message(json!({"content": [{"file": {"file_id": "f"}}]}))]
+            {
                 assert_eq!(world.send(request).await.0.unwrap().cached(), None);
             }
         }

@@ -21,8 +21,8 @@ const DEADLINE: Duration = Duration::from_secs(60);
 const UNREACHABLE: &str = "check `base_url`, and that the server is running";
 
 pub(super) async fn run(file: &SettingsFile) -> Result<(), CommandError> {
-    let Settings { mut config, providers } = Settings::new(file.load()?)?;
-    // Each call must show one provider's own answer, and a running gateway may hold the ledger.
+    let Settings { mut config, providers, .. } = Settings::new(file.load()?)?;
+    // Each call must show one provider's own answer, whatever the budgets have left.
     config.retry.max_attempts = 1;
     config.cache = None;
     config.hedge = None;

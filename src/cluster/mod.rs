@@ -40,7 +40,7 @@ pub(crate) struct SharedCooldown {
 }
 
 /// What all processes have spent and reserved on one day.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct SharedSpend {
     pub at_provider: Usd,
     pub in_total: Usd,

@@ -281,6 +281,8 @@ section! {
         per_request_usd: Option<f64> = None,
         /// The file that keeps spend across restarts; with any budget, `understudy.ledger` by default.
         ledger: Option<PathBuf> = None,
+        /// A JSON file of list prices from the genai-prices project, to use in place of the built-in ones.
+        price_table: Option<PathBuf> = None,
     }
 }
 

@@ -17,12 +17,16 @@ const MAX_DURATION: Duration = Duration::from_hours(24 * 366);
 pub(crate) struct Settings {
     pub config: Config,
     pub providers: Vec<Arc<ProviderSettings>>,
+    /// The list prices to use in place of the built-in ones.
+    pub price_table: Option<Arc<genai_prices::Calculator>>,
 }
 
 impl Settings {
     pub fn new(config: Config) -> Result<Self, ConfigError> {
         let providers = check_sections(&config).and_then(|()| providers(&config));
-        Ok(Self { providers: providers.map_err(|error| config.locate(error))?, config })
+        let providers = providers.map_err(|error| config.locate(error))?;
+        let price_table = price_table(&config).map_err(|error| config.locate(error))?;
+        Ok(Self { config, providers, price_table })
     }
 
     /// Refuses a change to anything that is set up once, so that no reload is ever half applied.
@@ -95,6 +99,21 @@ impl Config {
             },
         )
     }
+}
+
+fn price_table(config: &Config) -> Result<Option<Arc<genai_prices::Calculator>>, ConfigError> {
+    let Some(path) = &config.budget.price_table else { return Ok(None) };
+    let mistake = |why: &dyn std::fmt::Display| {
+        ConfigError::new(
+            "budget.price_table",
+            format!("`price_table` cannot be read: {}", crate::types::one_line(&why.to_string())),
+        )
+        .fix(format!("download a table from {}", genai_prices::REMOTE_DATA_URL))
+    };
+    let text = std::fs::read_to_string(config.beside_file(path)).map_err(|error| mistake(&error))?;
+    let table =
+        genai_prices::Calculator::from_json(text.trim_start_matches('\u{feff}')).map_err(|error| mistake(&error))?;
+    Ok(Some(table.into()))
 }
 
 pub(super) fn require(holds: bool, setting: &str, rule: &str) -> Result<(), ConfigError> {

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::provider::{Generation, LastActivity, Outage};
+use super::provider::{Generation, LastActivity, Outage, UsualOutput};
 use crate::types::{Api, Priority, Purpose, Usage, Usd, format_duration};
 
 /// A request's position in every queue. It keeps it when it moves from one queue to another.
@@ -85,6 +85,7 @@ pub(crate) struct Grant {
     pub purpose: Purpose,
     /// Its share of `tpm`.
     pub reserved: Usage,
+    pub usual_output: UsualOutput,
     pub issued: Instant,
     /// Where a stream records that the model is still sending.
     pub last_activity: Arc<LastActivity>,
@@ -158,6 +159,9 @@ pub(crate) enum Refusal {
     },
     /// A budget has room, but running attempts have reserved it.
     BudgetReserved,
+    /// Redis is unreachable, and this process has used its share of a budget.
+    #[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "only Redis splits a budget"))]
+    BudgetShareSpent,
     /// A budget applies, and the model has no price.
     Unpriced,
 }
@@ -170,6 +174,7 @@ impl Refusal {
             Self::Cooldown(at) | Self::RateLimited(at) => Some(*at),
             Self::OnTrial | Self::Slow | Self::NoSuccessYet => Some(now),
             Self::Busy | Self::QueueFull | Self::JobNotRecorded | Self::BudgetReserved => Some(now),
+            Self::BudgetShareSpent => Some(now),
             Self::OverBudget { resets, .. } => *resets,
             Self::Drained | Self::Unpriced => None,
         }
@@ -199,6 +204,9 @@ impl Refusal {
                 format!("would pass {setting} of {limit}{reset}")
             }
             Self::BudgetReserved => "has the rest of a daily budget reserved by running requests".into(),
+            Self::BudgetShareSpent => {
+                "has used this process's share of a daily budget, while Redis is unreachable".into()
+            }
             Self::Unpriced => "has no price for this model, which a budget needs: add it under `[prices]`".into(),
         }
     }

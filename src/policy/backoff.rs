@@ -7,7 +7,7 @@ use rand::{Rng, RngExt};
 use crate::config::Retry;
 
 /// `first`, doubled `times` times, up to `max`.
-pub(super) fn doubled(first: Duration, times: u32, max: Duration) -> Duration {
+pub(crate) fn doubled(first: Duration, times: u32, max: Duration) -> Duration {
     first.saturating_mul(2u32.saturating_pow(times)).min(max)
 }
 

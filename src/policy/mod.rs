@@ -5,7 +5,7 @@
 //! - [`admission`] has what the two sides exchange.
 
 mod admission;
-mod backoff;
+pub(crate) mod backoff;
 pub(crate) mod provider;
 pub(crate) mod request;
 mod samples;

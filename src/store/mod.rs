@@ -3,10 +3,8 @@
 mod cache;
 mod conversations;
 mod ledger;
-mod ledger_file;
 mod memory;
 mod prices;
-mod spend_table;
 mod sticky_map;
 
 use std::{
@@ -16,12 +14,11 @@ use std::{
 
 pub(crate) use cache::{Cache, CacheKey, CacheMode, CachedResponse, Leader, Lookup};
 pub(crate) use conversations::{Conversations, RemoteCopies};
-pub(crate) use ledger::Ledger;
 #[cfg(fuzzing)]
-pub use ledger_file::ledger;
+pub use ledger::ledger;
+pub(crate) use ledger::{Accounts, Kind, Ledger};
 pub(crate) use memory::{MemoryBudget, MemoryPermit};
 pub(crate) use prices::{Prices, Tariff};
-pub(crate) use spend_table::{Entry, Kind};
 pub(crate) use sticky_map::StickyMap;
 
 const DAY: u64 = 24 * 60 * 60;

@@ -6,11 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use genai_prices::{PriceRequest, UsageKey};
+use genai_prices::{Calculator, PriceRequest, UsageKey};
 
 use crate::{
     config::{Price, ProviderSettings, Settings},
-    types::{Rates, Usage, Usd},
+    types::{Rates, Surcharges, Usage, Usd},
 };
 
 /// Some prices change with the hour.
@@ -18,6 +18,10 @@ const QUOTE_TTL: Duration = Duration::from_mins(5);
 const MAX_QUOTES: usize = 1024;
 /// No price tier begins below this many prompt tokens, so under it one set of rates serves every call.
 const BELOW_TIERS: u64 = 16_000;
+
+/// Anthropic's multipliers on all token prices, which the table lacks.
+const FAST_MODE_FACTOR: f64 = 2.0;
+const US_ONLY_FACTOR: f64 = 1.1;
 
 /// The way to price one model's calls.
 #[derive(Clone, Debug)]
@@ -29,52 +33,97 @@ pub(crate) enum Tariff {
 
 impl Tariff {
     pub fn price(&self, usage: &Usage) -> Option<Usd> {
+        self.price_with(usage, &Surcharges::default())
+    }
+
+    pub fn price_with(&self, usage: &Usage, surcharges: &Surcharges) -> Option<Usd> {
+        let price = self.before_factors(usage, surcharges)?;
+        let factor = match (surcharges.is_fast, surcharges.is_us_only) {
+            (false, false) => return Some(price),
+            (true, false) => FAST_MODE_FACTOR,
+            (false, true) => US_ONLY_FACTOR,
+            (true, true) => FAST_MODE_FACTOR * US_ONLY_FACTOR,
+        };
+        let tokens = self.before_factors(usage, &Surcharges { web_searches: 0, ..*surcharges })?;
+        Some(price + Usd::from_dollars(tokens.as_dollars() * (factor - 1.0)))
+    }
+
+    fn before_factors(&self, usage: &Usage, surcharges: &Surcharges) -> Option<Usd> {
         match self {
-            Self::Listed(_, listing) if usage.input_tokens > BELOW_TIERS => listing.price(usage),
-            Self::Fixed(rates) | Self::Listed(rates, _) => Some(rates.price(usage)),
+            Self::Listed(rates, listing)
+                if usage.input_tokens > BELOW_TIERS || *surcharges != Surcharges::default() =>
+            {
+                // The table refuses counts that contradict each other, and a call must not be free for that.
+                listing.price(usage, surcharges).or(Some(rates.price(usage)))
+            }
+            Self::Listed(rates, _) => Some(rates.price(usage)),
+            Self::Fixed(rates) => {
+                // A write that is kept for an hour costs twice a prompt token.
+                let extra = Rates { input: rates.input + rates.input - rates.cache_write, ..Rates::default() };
+                Some(rates.price(usage) + extra.price(&Usage::new(surcharges.hour_cache_write_tokens.into(), 0)))
+            }
             Self::Unknown => None,
         }
     }
 }
 
-/// A model's entry in the table.
+/// A model's entry in a table.
 #[derive(Debug)]
 pub(crate) struct Listing {
+    /// `None` for the built-in table.
+    table: Option<Arc<Calculator>>,
     vendor: String,
     model: String,
 }
 
 impl Listing {
     /// The vendor is the one at the provider's URL. Behind an unknown URL it is whoever makes the model.
-    fn find(provider: &ProviderSettings, model: &str) -> Option<Self> {
+    fn find(table: Option<Arc<Calculator>>, provider: &ProviderSettings, model: &str) -> Option<Self> {
+        let calculator = table.as_deref().unwrap_or_else(|| Calculator::bundled());
         let nothing = genai_prices::Usage::new();
         let url = format!("https://{}{}", provider.url.authority, provider.url.path);
-        let found = match genai_prices::calculate(&PriceRequest::new(model, &nothing).with_provider_api_url(&url)) {
+        let found = match calculator.calculate(&PriceRequest::new(model, &nothing).with_provider_api_url(&url)) {
             Err(error) if error.kind() == genai_prices::ErrorKind::ProviderNotFound => {
-                genai_prices::calculate(&PriceRequest::new(model, &nothing))
+                calculator.calculate(&PriceRequest::new(model, &nothing))
             }
             found => found,
         };
-        found.ok().map(|found| Self { vendor: found.provider_id, model: model.into() })
+        Some(Self { vendor: found.ok()?.provider_id, model: model.into(), table })
     }
 
-    fn price(&self, usage: &Usage) -> Option<Usd> {
+    fn price(&self, usage: &Usage, surcharges: &Surcharges) -> Option<Usd> {
         let cached = usage.cached_tokens.min(usage.input_tokens);
-        let counts = genai_prices::Usage::from([
+        let written = usage.cache_write_tokens.min(usage.input_tokens - cached);
+        let mut counts = genai_prices::Usage::from([
             (UsageKey::INPUT_TOKENS, usage.input_tokens as f64),
             (UsageKey::CACHE_READ_TOKENS, cached as f64),
-            (UsageKey::CACHE_WRITE_TOKENS, usage.cache_write_tokens.min(usage.input_tokens - cached) as f64),
+            (UsageKey::CACHE_WRITE_TOKENS, written as f64),
             (UsageKey::OUTPUT_TOKENS, usage.output_tokens as f64),
         ]);
-        let price = genai_prices::calculate(&PriceRequest::new(&self.model, &counts).with_provider_id(&self.vendor));
-        price.ok().map(|price| Usd::from_dollars(price.total_price))
+        let extras = [
+            (UsageKey::CACHE_WRITE_1H_TOKENS, written.min(surcharges.hour_cache_write_tokens.into())),
+            (UsageKey::INPUT_AUDIO_TOKENS, surcharges.input_audio_tokens.into()),
+            (UsageKey::OUTPUT_AUDIO_TOKENS, surcharges.output_audio_tokens.into()),
+            (UsageKey::WEB_SEARCHES, surcharges.web_searches.into()),
+            (UsageKey::STORAGE_SEARCHES, surcharges.file_searches.into()),
+        ];
+        for (key, count) in extras.into_iter().filter(|(_, count)| *count > 0) {
+            counts.insert(key, count as f64);
+        }
+        let mut request = PriceRequest::new(&self.model, &counts).with_provider_id(&self.vendor);
+        if let Some(tier) = surcharges.tier {
+            request = request.with_price_context("service_tier", tier.as_str());
+        }
+        let price = self.table.as_deref().unwrap_or_else(|| Calculator::bundled()).calculate(&request).ok()?;
+        Some(Usd::from_dollars(price.total_price))
     }
 
     /// The table does not show its rates, so they are read off the prices of single tokens.
     fn rates(&self) -> Option<Rates> {
-        let call = self.price(&Usage::default())?;
+        let price = |usage: Usage| self.price(&usage, &Surcharges::default());
+        let call = price(Usage::default())?;
         let one_in = Usage::new(1, 0);
-        let rate = |usage: Usage| Some(self.price(&usage)? - call);
+        let rate = |usage: Usage| Some(price(usage)? - call);
         let rates = Rates {
             call,
             input: rate(one_in)?,
@@ -113,7 +162,8 @@ impl Prices {
             return tariff.clone();
         }
         let listed = || {
-            let listing = (!self.provider.preset.is_local).then(|| Listing::find(&self.provider, model))??;
+            let listing = (!self.provider.preset.is_local)
+                .then(|| Listing::find(self.settings.price_table.clone(), &self.provider, model))??;
             Some(Tariff::Listed(listing.rates()?, listing.into()))
         };
         let tariff = self.settings.config.prices.get(&**model).map(fixed).or_else(listed).unwrap_or(Tariff::Unknown);

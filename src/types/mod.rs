@@ -25,8 +25,8 @@ pub(crate) use failure::{Delivery, ErrorClass, Failure, Scope};
 pub(crate) use issuer::Issuer;
 #[cfg(feature = "redis")]
 pub use job::{Job, JobState};
-pub(crate) use money::Rates;
 pub use money::{Cost, Usd};
+pub(crate) use money::{Rates, ServiceTier, Surcharges};
 pub(crate) use repair::Repair;
 pub use report::{CostReport, CostRow, Totals};
 pub use status::{

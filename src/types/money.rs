@@ -121,6 +121,42 @@ impl Sum for Cost {
     }
 }
 
+/// What changes a call's price beside its token counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Surcharges {
+    /// The part of the cache writes that is kept for an hour.
+    pub hour_cache_write_tokens: u32,
+    pub input_audio_tokens: u32,
+    pub output_audio_tokens: u32,
+    pub web_searches: u16,
+    pub file_searches: u16,
+    pub tier: Option<ServiceTier>,
+    /// Anthropic's fast mode.
+    pub is_fast: bool,
+    /// Anthropic's inference in the United States only.
+    pub is_us_only: bool,
+}
+
+/// A `service_tier` with prices of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ServiceTier {
+    Flex,
+    Priority,
+    Fast,
+}
+
+impl ServiceTier {
+    pub const ALL: [Self; 3] = [Self::Flex, Self::Priority, Self::Fast];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Flex => "flex",
+            Self::Priority => "priority",
+            Self::Fast => "fast",
+        }
+    }
+}
+
 /// The price of one call, and of one token of each kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Rates {

@@ -38,7 +38,7 @@ pub(crate) struct Request {
     /// It is for `/responses/compact`.
     pub is_compaction: bool,
     /// It runs on after its reply.
-    is_background: bool,
+    pub is_background: bool,
     pub tools: Tools,
     /// The earlier responses and items that it names.
     pub links: Option<Box<Links>>,

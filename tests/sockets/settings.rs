@@ -77,12 +77,12 @@ fn the_documented_defaults_are_the_real_ones() {
 }
 
 #[actix_rt::test]
-async fn a_ledger_in_use_or_damaged_stops_the_start() {
+async fn a_ledger_is_shared_and_a_damaged_one_stops_the_start() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("ledger");
     let text = format!("{START}[budget]\nledger = {path:?}");
     let first = Understudy::start(Config::from_toml(&text).unwrap()).unwrap();
-    assert!(mistake(&text).contains("is in use by another process"));
+    Understudy::start(Config::from_toml(&text).unwrap()).unwrap().shutdown().await;
     first.shutdown().await;
     std::fs::write(&path, "{\"understudy_ledger\":1}\nrubbish\n").unwrap();
     assert!(mistake(&text).contains("is damaged at line 2"));

@@ -1,6 +1,12 @@
-//! A day's budget.
+//! Budgets: whether an attempt fits them, and when to warn.
 
-use crate::types::Usd;
+use crate::{
+    policy::BudgetKind,
+    types::{Usage, Usd},
+};
+
+/// An output cap is never lowered below this to fit a budget.
+const MIN_OUTPUT_CAP: u64 = 4096;
 
 /// What a budget warns of.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -11,73 +17,70 @@ pub(crate) enum BudgetLevel {
     Spent,
 }
 
-/// What has been spent today, and what running attempts may still spend. Days are numbered from 1970, in UTC.
+/// What has been spent, and what running attempts may still spend.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Committed {
+    pub spent: Usd,
+    pub reserved: Usd,
+}
+
+/// One budget, as an attempt finds it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Allowance {
+    pub kind: BudgetKind,
+    pub limit: Usd,
+    pub committed: Committed,
+}
+
+impl Allowance {
+    pub fn free(&self) -> Usd {
+        self.limit - self.committed.spent - self.committed.reserved
+    }
+
+    /// Whether `amount` would not fit even if no other attempt were running.
+    pub fn is_exceeded_by(&self, amount: Usd) -> bool {
+        self.committed.spent + amount > self.limit
+    }
+}
+
+/// A lower output cap, if the one in `usage` would cost more than is `free`.
+///
+/// Agents always send the model's largest cap, and seldom use it. The lower one takes half of what is free, which
+/// leaves room for a race or a retry.
+pub(crate) fn affordable_cap(usage: &Usage, free: Usd, price: impl Fn(&Usage) -> Option<Usd>) -> Option<u64> {
+    let full = price(usage)?;
+    if full <= free || usage.output_tokens <= MIN_OUTPUT_CAP {
+        return None;
+    }
+    let prompt = price(&Usage { output_tokens: 0, ..*usage })?;
+    let share = (free.as_dollars() / 2.0 - prompt.as_dollars()) / (full - prompt).as_dollars();
+    Some(((usage.output_tokens as f64 * share) as u64).clamp(MIN_OUTPUT_CAP, usage.output_tokens))
+}
+
+/// A day's limit, and the warnings that it has given. Days are numbered from 1970, in UTC.
 #[derive(Debug, Default)]
 pub(crate) struct DailyBudget {
     limit: Option<Usd>,
-    day: i64,
-    spent: Usd,
-    reserved: Usd,
-    /// A day, and what all processes have committed on it. This is for status and warnings: Redis enforces the limit.
-    pub shared: (i64, Usd),
     /// The day of the last warning, for each level.
     warned: [Option<i64>; 2],
 }
 
 impl DailyBudget {
-    pub fn new(limit: Option<Usd>, day: i64, spent: Usd) -> Self {
-        Self { limit, day, spent, ..Self::default() }
+    pub fn new(limit: Option<Usd>) -> Self {
+        Self { limit, ..Self::default() }
     }
 
     pub fn set_limit(&mut self, limit: Option<Usd>) {
-        if std::mem::replace(&mut self.limit, limit) != limit {
-            self.warned = [None; 2];
+        if self.limit != limit {
+            *self = Self::new(limit);
         }
     }
 
-    pub fn left(&self, day: i64) -> Option<Usd> {
-        self.limit.map(|limit| limit - self.spent_by_all(day))
-    }
-
     /// The limit, the first time in a day that the budget reaches `level`.
-    pub fn warning(&mut self, level: BudgetLevel, day: i64) -> Option<Usd> {
+    pub fn warning(&mut self, level: BudgetLevel, spent: Usd, day: i64) -> Option<Usd> {
         let limit = self.limit?;
-        let is_reached = level == BudgetLevel::Spent || self.spent_by_all(day).as_dollars() >= 0.8 * limit.as_dollars();
+        let is_reached = level == BudgetLevel::Spent || spent.as_dollars() >= 0.8 * limit.as_dollars();
         (is_reached && self.warned[level as usize].replace(day) != Some(day)).then_some(limit)
-    }
-
-    fn spent_by_all(&self, day: i64) -> Usd {
-        self.spent(day).max(if self.shared.0 == day { self.shared.1 } else { Usd::ZERO })
-    }
-
-    pub fn spent(&self, day: i64) -> Usd {
-        // A clock that steps back across midnight must not refill the budget.
-        if day <= self.day { self.spent } else { Usd::ZERO }
-    }
-
-    /// Today's spend and reservations together.
-    pub fn committed(&self, day: i64) -> Usd {
-        self.spent(day) + self.reserved
-    }
-
-    /// The limit, if it leaves no room for `amount`.
-    pub fn exceeded_limit(&self, amount: Usd, day: i64) -> Option<Usd> {
-        self.limit.filter(|limit| self.spent(day) + amount > *limit)
-    }
-
-    /// Whether there is room for `amount` beside what running attempts have reserved.
-    pub fn has_room(&self, amount: Usd, day: i64) -> bool {
-        self.exceeded_limit(self.reserved + amount, day).is_none()
-    }
-
-    pub fn reserve(&mut self, amount: Usd) {
-        self.reserved += amount;
-    }
-
-    pub fn settle(&mut self, reserved: Usd, cost: Usd, day: i64) {
-        self.spent = self.spent(day) + cost;
-        self.day = self.day.max(day);
-        self.reserved = self.reserved - reserved;
     }
 }
 
@@ -86,13 +89,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reservations_count_until_settled_and_a_new_day_starts_empty() {
-        let usd = Usd::from_dollars;
-        let mut budget = DailyBudget::new(Some(usd(10.0)), 7, usd(4.0));
-        budget.reserve(usd(5.0));
-        assert_eq!([1.0, 1.1].map(|amount| budget.has_room(usd(amount), 7)), [true, false]);
-        budget.settle(usd(5.0), usd(2.0), 7);
-        assert_eq!([4.0, 4.1].map(|amount| budget.exceeded_limit(usd(amount), 7).is_some()), [false, true]);
-        assert_eq!([6, 7, 8].map(|day| budget.spent(day)), [usd(6.0), usd(6.0), Usd::ZERO]);
+    fn a_cap_is_lowered_only_if_it_does_not_fit_and_never_to_a_useless_one() {
+        let price = |usage: &Usage| Some(Usd::from_picodollars(u128::from(usage.total_tokens()) << 20));
+        let cap = |tokens, free_tokens: u128| {
+            affordable_cap(&Usage::new(1000, tokens), Usd::from_picodollars(free_tokens << 20), price)
+        };
+        assert_eq!(cap(128_000, 129_000), None);
+        assert!(cap(128_000, 50_000).is_some_and(|cap| cap.abs_diff(24_000) <= 1));
+        assert_eq!(cap(128_000, 100), Some(MIN_OUTPUT_CAP));
+        assert_eq!(cap(2000, 100), None);
     }
 }

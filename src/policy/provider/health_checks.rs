@@ -153,6 +153,7 @@ fn grant_probe<W, R>(
         last_activity: model.hangs.last_activity.clone(),
         id,
         concurrency: 0,
+        usual_output: model.usual_output,
         counts_for_breaker: true,
         provider_generation: provider.breaker.generation(),
         model_generation: model.control.breaker.generation(),

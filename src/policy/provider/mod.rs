@@ -21,8 +21,9 @@ mod daily_budget;
 mod hangs;
 mod health_checks;
 pub(crate) mod limiter;
-pub(crate) mod model;
+mod model;
 mod outcomes;
+mod output;
 mod queue;
 mod stats;
 mod status;
@@ -36,9 +37,10 @@ use std::{
 pub(super) use self::breaker::{Generation, Outage, OutageCause};
 use self::{admission_control::AdmissionControl, limiter::Load, model::ModelState};
 pub(crate) use self::{
-    daily_budget::{BudgetLevel, DailyBudget},
+    daily_budget::{Allowance, BudgetLevel, Committed, DailyBudget, affordable_cap},
     hangs::{LastActivity, PROBE_TIMEOUT, RaceResult},
     outcomes::{FirstContent, Report},
+    output::{DEFAULT_OUTPUT_TOKENS, UsualOutput},
     status::HealthSnapshot,
 };
 use super::{AdmissionRequest, Grant, QueuePosition, RaceReason, Refusal};
@@ -195,6 +197,7 @@ impl<W, R> ProviderState<W, R> {
             model: request.model.clone(),
             purpose: request.terms.purpose,
             reserved: model.reservation(request),
+            usual_output: model.usual_output,
             issued: now,
             last_activity: model.hangs.last_activity.clone(),
             id: self.grants,
@@ -320,6 +323,6 @@ fn may_wait_out(request: &AdmissionRequest, refusal: &Refusal) -> bool {
         Refusal::Cooldown(at) | Refusal::RateLimited(at) => *at <= until,
         Refusal::Busy | Refusal::OnTrial | Refusal::Slow | Refusal::NoSuccessYet => true,
         Refusal::Drained | Refusal::QueueFull | Refusal::JobNotRecorded => false,
-        Refusal::OverBudget { .. } | Refusal::BudgetReserved | Refusal::Unpriced => false,
+        Refusal::OverBudget { .. } | Refusal::BudgetReserved | Refusal::BudgetShareSpent | Refusal::Unpriced => false,
     })
 }

@@ -3,16 +3,13 @@
 use std::time::Instant;
 
 use super::{
-    adaptive_limit::AdaptiveLimit, admission_control::AdmissionControl, hangs::HangDetector, limiter::Load,
-    queue::Queue,
+    UsualOutput, adaptive_limit::AdaptiveLimit, admission_control::AdmissionControl, hangs::HangDetector,
+    limiter::Load, queue::Queue,
 };
 use crate::{
     policy::{AdmissionRequest, Need, Refusal},
     types::{Api, Health, Usage},
 };
-
-/// The assumed length of an answer in tokens, until the model has given some.
-pub(crate) const DEFAULT_OUTPUT_TOKENS: u64 = 500;
 
 #[derive(Debug)]
 pub(super) struct ModelState<W, R> {
@@ -34,7 +31,7 @@ pub(super) struct ModelState<W, R> {
     apis: Vec<Api>,
     /// Whether it gives embeddings and not answers, once a success has shown which.
     embeds: Option<bool>,
-    usual_output: u64,
+    pub usual_output: UsualOutput,
 }
 
 impl<W, R> ModelState<W, R> {
@@ -52,12 +49,12 @@ impl<W, R> ModelState<W, R> {
             probe_due_at: None,
             apis: Vec::new(),
             embeds: None,
-            usual_output: DEFAULT_OUTPUT_TOKENS,
+            usual_output: UsualOutput::default(),
         }
     }
 
     pub fn reservation(&self, request: &AdmissionRequest) -> Usage {
-        Usage::new(request.input_tokens, request.output_cap.unwrap_or(self.usual_output))
+        Usage::new(request.input_tokens, request.output_cap.unwrap_or(self.usual_output.tokens))
     }
 
     pub fn record_request(&mut self, request: &AdmissionRequest, now: Instant) {
@@ -71,10 +68,6 @@ impl<W, R> ModelState<W, R> {
         self.last_success = Some(now);
         self.overruled = 0;
         self.embeds = Some(api == Api::Embeddings);
-    }
-
-    pub fn record_output(&mut self, tokens: u64) {
-        self.usual_output = (self.usual_output * 7 + tokens.min(1 << 20)).div_ceil(8);
     }
 
     /// Whether the model is meant for requests to `api`; `None` while that is unknown.

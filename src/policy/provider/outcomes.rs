@@ -188,7 +188,7 @@ impl<W, R> ModelState<W, R> {
             self.probe_first(grant.api);
         } else {
             self.probe_due_at = None;
-            self.record_output(report.usage.output_tokens);
+            self.usual_output.record(report.usage.output_tokens, report.duration.unwrap_or_default());
         }
         match &report.failure {
             None => self.hangs.on_first_content(grant.id, report.at),

@@ -153,7 +153,10 @@ impl Candidate {
             LastError::Failure { verdict: Verdict::Throttled, .. } => ErrorKind::Throttled,
             LastError::Failure { .. } => ErrorKind::Unavailable,
             LastError::Refusal(refusal) => match refusal {
-                Refusal::OverBudget { .. } | Refusal::BudgetReserved | Refusal::Unpriced => ErrorKind::OverBudget,
+                Refusal::OverBudget { .. }
+                | Refusal::BudgetReserved
+                | Refusal::BudgetShareSpent
+                | Refusal::Unpriced => ErrorKind::OverBudget,
                 Refusal::Cooldown(_) | Refusal::RateLimited(_) | Refusal::Busy | Refusal::QueueFull => {
                     ErrorKind::Throttled
                 }

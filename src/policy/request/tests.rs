@@ -45,7 +45,7 @@ impl Scenario {
             "[[provider]]\nname = 'b'\npriority = 2\nbase_url = 'http://b'\n\
              [[provider]]\nname = 'a'\npriority = 1\nbase_url = 'http://a'\n{first}"
         );
-        let Settings { config, providers } = Settings::new(Config::from_toml(&toml).unwrap()).unwrap();
+        let Settings { config, providers, .. } = Settings::new(Config::from_toml(&toml).unwrap()).unwrap();
         let candidates = providers.iter().rev().enumerate().map(|(index, one)| Candidate::new(index, one, None));
         let now = epoch();
         Self {

@@ -57,7 +57,7 @@ impl<'a> Head<'a> {
 pub(crate) struct Accepted {
     /// Without any key in it.
     pub body: Bytes,
-    pub billing: Option<Billing>,
+    pub billing: Option<Box<Billing>>,
     /// The id under which the provider keeps it.
     pub stored_id: Option<String>,
 }
@@ -78,7 +78,7 @@ pub(crate) fn classify_reply(api: Api, head: &Head, body: Bytes, redactor: &Reda
             without_reply("with an unknown finish reason and no content")
         }
         Ok(Summary { is_reply: true, billing, stored_id, .. }) => {
-            Ok(Accepted { body: redactor.answer(body), billing, stored_id })
+            Ok(Accepted { body: redactor.answer(body), billing: billing.map(Box::new), stored_id })
         }
         _ => without_reply("without a reply in it"),
     }

@@ -216,6 +216,12 @@ pub(super) fn apply(draft: &mut EditedBody, repairs: &[Repair]) -> Result<(), Un
             (Repair::CapOutput { tokens, .. }, Some((field, asked))) if asked > *tokens => {
                 draft.edits.push((field, Some(to_json(tokens))));
                 draft.left_out.note(&format!("{field} above {tokens}"));
+                // Anthropic wants the budget for thinking below the cap.
+                let is_too_large = |thinking: &Object| thinking.get::<u64>("budget_tokens") >= Some(*tokens);
+                if let Some(thinking) = draft.body.child("thinking").filter(is_too_large) {
+                    let lowered = thinking.edited(&[("budget_tokens", Some(to_json(&(tokens / 2))))]);
+                    draft.edits.push(("thinking", Some(lowered.concat().into())));
+                }
             }
             (Repair::RenameCap(name), Some((field, asked))) if field != "max_output_tokens" => {
                 draft.edits.extend([(field, None), (*name, Some(to_json(&asked)))]);

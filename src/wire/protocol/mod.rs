@@ -83,6 +83,11 @@ pub(super) fn summarize(api: Api, data: &[u8]) -> serde_json::Result<Summary<'_>
     }
 }
 
+/// What a whole reply says that it used.
+pub(crate) fn billing_of(api: Api, reply: &[u8]) -> Option<Billing> {
+    summarize(api, reply).ok()?.billing
+}
+
 fn summarize_embeddings(data: &[u8]) -> serde_json::Result<Summary<'_>> {
     #[derive(Deserialize)]
     #[serde(bound = "'de: 'a")]

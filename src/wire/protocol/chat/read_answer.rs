@@ -25,6 +25,7 @@ struct Completion<'a> {
     model: Raw<'a>,
     choices: Option<Bounded<Choice<'a>>>,
     usage: Raw<'a>,
+    service_tier: Raw<'a>,
     error: Raw<'a>,
     x_groq: Option<Groq<'a>>,
     obfuscation: Raw<'a>,
@@ -89,7 +90,8 @@ struct Part<'a> {
 
 impl<'a> Completion<'a> {
     fn billing(&self) -> Option<Billing> {
-        Billing::read(self.usage.or(self.x_groq.as_ref().and_then(|groq| groq.usage)))
+        let billing = Billing::read(self.usage.or(self.x_groq.as_ref().and_then(|groq| groq.usage)))?;
+        Some(billing.in_tier(self.service_tier))
     }
 
     fn choices(&self) -> &[Choice<'a>] {
@@ -303,7 +305,7 @@ mod tests {
         let xai = billing(
             json!({"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 45, "cost_in_usd_ticks": 2_500_000_000u64}),
         );
-        assert_eq!(xai, Billing { usage: Usage::new(10, 35), cost: Some(Usd::from_dollars(0.25)), is_early: false });
+        assert_eq!(xai, Billing { cost: Some(Usd::from_dollars(0.25)), ..Billing::of(Usage::new(10, 35)) });
         let deepseek = billing(json!({"prompt_tokens": 10, "completion_tokens": 5, "prompt_cache_hit_tokens": 8}));
         assert_eq!(deepseek.usage, Usage { cached_tokens: 8, ..Usage::new(10, 5) });
         assert_eq!(billing(json!({"prompt_tokens": 1, "cost": 0.5})).cost, Some(Usd::from_dollars(0.5)));

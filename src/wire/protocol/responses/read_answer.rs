@@ -29,6 +29,7 @@ struct Frame<'a> {
     incomplete_details: Raw<'a>,
     output: Raw<'a>,
     usage: Raw<'a>,
+    service_tier: Raw<'a>,
     error: Raw<'a>,
     response: Option<Box<Frame<'a>>>,
     output_index: Option<u64>,
@@ -54,10 +55,19 @@ struct Item<'a> {
     name: Raw<'a>,
     arguments: Raw<'a>,
     input: Raw<'a>,
+    action: Raw<'a>,
 }
 
 fn word<'a>(text: &'a Option<Text>) -> &'a str {
     text.as_ref().map_or("", |text| &text.0)
+}
+
+impl Item<'_> {
+    /// Opening a page and looking in it are free.
+    fn is_web_search(&self) -> bool {
+        let action = self.action.and_then(|action| serde_json::from_str::<Item>(action.get()).ok());
+        word(&self.kind) == "web_search_call" && action.is_none_or(|action| word(&action.kind) == "search")
+    }
 }
 
 impl<'a> Frame<'a> {
@@ -68,6 +78,18 @@ impl<'a> Frame<'a> {
     fn has_reasoning_item(&self) -> bool {
         let item = self.item.and_then(|item| serde_json::from_str::<Item>(item.get()).ok());
         item.is_some_and(|item| word(&item.kind) == "reasoning")
+    }
+
+    fn billing(&self) -> Option<Billing> {
+        let mut billing = Billing::read(self.usage)?.in_tier(self.service_tier);
+        let searched = self.output.filter(|output| output.get().contains("_search_call"));
+        let output: Option<Bounded<Item>> = searched.and_then(|output| serde_json::from_str(output.get()).ok());
+        let count = |is_billed: fn(&&Item) -> bool| {
+            items(&output).iter().filter(is_billed).count().try_into().unwrap_or(u16::MAX)
+        };
+        billing.surcharges.web_searches = count(|item| item.is_web_search());
+        billing.surcharges.file_searches = count(|item| word(&item.kind) == "file_search_call");
+        Some(billing)
     }
 
     fn piece(&self) -> Raw<'a> {
@@ -97,7 +119,7 @@ pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
             || matches!(word(&response.status), "failed" | "cancelled")
             || matches!(word(&frame.kind), "error" | "response.failed"),
         is_reply: frame.output.is_some(),
-        billing: Billing::read(response.usage),
+        billing: response.billing(),
         stored_id: text(response.id).ok().filter(|id| !id.is_empty()),
         slots: frame.slots(),
         ..Summary::default()

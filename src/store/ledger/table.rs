@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::types::{CostReport, CostRow, Purpose, Totals, Usd};
 
-/// A running process keeps a row for each day for this long. Older days share one row for each year.
+/// A ledger without a file keeps a row for each day for this long. Older days share one row for each year.
 const DAILY_ROWS_FOR: i64 = 400;
 const EPOCH: Date = Date::constant(1970, 1, 1);
 
@@ -21,7 +21,7 @@ pub(crate) enum Kind {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Entry {
+pub(super) struct Entry {
     /// From 1970, in UTC.
     pub day: i64,
     pub provider: Arc<str>,
