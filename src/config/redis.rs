@@ -12,15 +12,18 @@ use super::{
 };
 
 section! {
-    /// `[redis]`: Redis or Valkey, alone or as a cluster.
+    /// `[redis]`: Redis or Valkey, alone, as a cluster or behind Sentinel.
     Redis {
         /// Such as `redis://HOST:6379`, or `rediss://` for TLS. One with a password belongs in `url_env`.
+        /// For a cluster or for Sentinel, it may be several with commas between them.
         url: Option<String> = None,
         /// The variable that holds the URL.
         url_env: Option<String> = None,
+        /// The master's name, if the URLs are those of Sentinels.
+        sentinel_master: Option<String> = None,
         /// Routers with the same prefix share limits, budgets and jobs.
         prefix: String = "understudy".into(),
-        /// A PEM file of certificates to trust in place of the system's.
+        /// A PEM file of certificates to trust.
         ca_file: Option<PathBuf> = None,
         /// The most jobs that may be unfinished.
         max_jobs: u64 = 100_000,

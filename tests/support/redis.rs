@@ -27,6 +27,10 @@ impl Redis {
         redis
     }
 
+    pub async fn sentinel() -> Self {
+        Self::start("--sentinel").await
+    }
+
     pub async fn cluster() -> Vec<Self> {
         let mut nodes = Vec::new();
         for _ in 0..3 {
@@ -51,7 +55,10 @@ impl Redis {
         self.kill();
         let options =
             format!("--bind 127.0.0.1 --port {} --appendonly yes --appendfsync always {}", self.port, self.options);
+        // A Sentinel needs a file to keep its state in.
+        std::fs::write(self.folder.path().join("redis.conf"), "").unwrap();
         let server = Command::new("redis-server")
+            .arg("redis.conf")
             .args(options.split_whitespace())
             .current_dir(self.folder.path())
             .stdout(Stdio::null())

@@ -1,4 +1,4 @@
-//! This router's share of one limit, for while Redis is away.
+//! This process's share of one limit, for while Redis is unreachable.
 
 use std::time::Instant;
 
@@ -24,26 +24,26 @@ impl SharedLimit {
 #[derive(Debug)]
 pub(super) struct Share {
     limiter: Limiter,
-    /// The latest start that is booked. Bookings go in order, as they do in Redis.
+    /// The latest start that is reserved. Reservations go in order, as they do in Redis.
     last: Instant,
 }
 
 impl Share {
-    /// One of `routers` equal shares, which starts with its part of what all had `used`, oldest first.
-    pub fn new(limit: &SharedLimit, routers: u64, used: &[(Instant, u64)], now: Instant) -> Self {
+    /// One of `parts` equal shares, which starts with its part of what all had `used`, oldest first.
+    pub fn new(limit: &SharedLimit, parts: u64, used: &[(Instant, u64)], now: Instant) -> Self {
         let limits = if limit.counts_calls {
             Limits { rpm: Some(limit.limit), ..Limits::default() }
         } else {
             Limits { tpm: Some(limit.limit), ..Limits::default() }
         };
-        let mut limiter = Limiter::share_of(&limits, routers);
+        let mut limiter = Limiter::share_of(&limits, parts);
         let mut all = 0;
         let mut own = 0;
         let mut last = now;
         for (at, amount) in used {
             // Rounding the running sum, and not each slot, keeps many small slots from adding up to too much.
             all += amount;
-            let more = all.div_ceil(routers) - own;
+            let more = all.div_ceil(parts) - own;
             limiter.remember(more, *at);
             own += more;
             last = last.max(*at);

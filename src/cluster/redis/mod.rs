@@ -125,7 +125,7 @@ impl Cluster {
     /// Sends what Redis has not been told yet, at a shutdown.
     pub async fn leave(&self) {
         if let Some(quota) = self.quota() {
-            quota.flush().await;
+            quota.leave().await;
         }
     }
 }

@@ -6,7 +6,7 @@ use understudy::testing::Behaviour;
 use super::*;
 
 /// Sends `count` requests at once, spread over the routers, and says how many the primary answered.
-async fn burst(routers: &[Addr<Router>], count: usize, request: impl Fn() -> Complete) -> usize {
+pub(super) async fn burst(routers: &[Addr<Router>], count: usize, request: impl Fn() -> Complete) -> usize {
     let replies = join_all(routers.iter().cycle().take(count).map(|router| router.send(request()))).await;
     replies.into_iter().filter(|reply| reply.as_ref().unwrap().as_ref().unwrap().provider() == "primary").count()
 }
@@ -40,7 +40,8 @@ async fn suite(redis: Option<&Redis>, is_stopped: bool) {
     eventually("unused tokens come back", async || burst(&tokens.0, 1, large).await == 1).await;
 
     money.1.primary.set(Behaviour::healthy().usage(0, 1000).delay(Duration::from_secs(1)));
-    assert_eq!(burst(&money.0, 30, || hello().max_tokens(1000)).await, 10);
+    // Without Redis a new router has a twentieth of the budget, which is less than one of these costs.
+    assert_eq!(burst(&money.0, 30, || hello().max_tokens(1000)).await, if is_stopped { 0 } else { 10 });
     assert_eq!(burst(&money.0, 2, || hello().max_tokens(1000)).await, 0);
 
     let began = std::time::Instant::now();
@@ -78,7 +79,7 @@ async fn limits_hold_while_redis_is_stopped() {
 
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
-async fn a_rest_reaches_the_other_routers_even_after_the_scripts_are_lost() {
+async fn a_cooldown_reaches_the_other_routers_even_after_the_scripts_are_lost() {
     let redis = Redis::start("").await;
     let pair = Pair::new();
     let routers =
@@ -86,32 +87,11 @@ async fn a_rest_reaches_the_other_routers_even_after_the_scripts_are_lost() {
     redis.ask("script flush");
     pair.primary.script([Behaviour::throttle(Duration::from_secs(60))]);
     assert_eq!(ask(&routers[0]).await.provider(), "backup");
-    eventually("the other rests too", async || {
+    eventually("the other cools down too", async || {
         routers[1].send(GetStatus).await.unwrap().providers[0].vitals.cooldown.is_some()
     })
     .await;
     assert_eq!(verdicts(ask(&routers[1]).await.attempts()), "backup:success");
-}
-
-#[actix_rt::test]
-#[ignore = "needs redis-server"]
-async fn a_router_starts_without_redis_and_catches_up_when_it_comes() {
-    let mut redis = Redis::start("").await;
-    let pair = Pair::new();
-    redis.kill();
-    pair.primary.set(Behaviour::healthy().usage(0, 1000));
-    let settings =
-        provider(&pair.primary, "daily_budget_usd = 0.05") + &provider(&pair.backup, "") + &redis.table("late");
-    let config = Config::from_toml(&(settings + "[prices.m]\ninput = 0\noutput = 10")).unwrap();
-    let early = [start(config.clone())];
-    let capped = || hello().max_tokens(1000);
-    assert_eq!((burst(&early, 3, capped).await, standing(&early[0]).await.is_sharing), (3, false));
-    redis.restart().await;
-    let late = [start(config)];
-    for router in [&early[0], &late[0]] {
-        eventually("they share", async || standing(router).await.is_sharing).await;
-    }
-    assert_eq!(burst(&late, 5, capped).await, 2);
 }
 
 #[actix_rt::test]
@@ -151,7 +131,7 @@ async fn tls_and_a_password_work_and_the_password_is_never_shown() {
 
 #[actix_rt::test]
 #[ignore = "needs redis-server"]
-async fn booked_calls_keep_a_rest_that_came_while_they_waited() {
+async fn reserved_calls_keep_a_cooldown_that_came_while_they_waited() {
     let redis = Redis::start("").await;
     let fake = FakeProvider::start("a").unwrap();
     let routers = routers(2, &(provider(&fake, "rpm = 60") + &redis.table("late"))).await;

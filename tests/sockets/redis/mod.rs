@@ -1,6 +1,7 @@
 //! Against real Redis servers. These need `redis-server` and `redis-cli`, so they run with `--ignored`.
 
 mod conversations;
+mod failures;
 mod jobs;
 mod limits;
 

@@ -1,9 +1,10 @@
-//! Limits and budgets that hold across routers.
+//! Limits and budgets that hold across processes.
 //!
-//! A call books its start with one script. Everything else, settlements included, travels with a heartbeat that no
-//! request waits for. While Redis is away, the same questions are answered from this router's share.
+//! An attempt reserves its start with one script. Everything else, settlements included, travels with a heartbeat that
+//! no request waits for. While Redis is unreachable, the same questions are answered from this process's share.
 
 mod heartbeat;
+mod state;
 
 use std::{
     collections::BTreeMap,
@@ -13,6 +14,7 @@ use std::{
 
 use serde_json::json;
 
+use self::state::{CachedRefusal, State};
 use super::{
     connection::{Connection, Server},
     fallback::{Share, SharedLimit},
@@ -22,7 +24,7 @@ use crate::{
     cluster::{QuotaRequest, SharedSpend},
     config::{Limits, ProviderSettings, Settings},
     policy::{BudgetKind, Refusal, provider::limiter::pace_of},
-    store::{lock, today, unix_time, until_tomorrow},
+    store::{lock, today, until_tomorrow},
     types::{RedisStatus, Usd},
 };
 
@@ -30,14 +32,12 @@ static SCRIPT: LazyLock<redis::Script> = LazyLock::new(|| redis::Script::new(inc
 
 /// No request waits longer on Redis.
 const RESERVE_TIMEOUT: Duration = Duration::from_millis(80);
-/// How far ahead background work books, which is all that an interactive request can find in its way.
+/// How far ahead background work reserves, which is all that an interactive request can find in its way.
 const BACKGROUND_LEAD: Duration = Duration::from_millis(200);
 /// A refusal is repeated without asking Redis for at most this long, since refunds may make room sooner.
 const REFUSAL_TTL: Duration = Duration::from_secs(1);
-/// The width of a slot in the script.
-const SLOT_MILLIS: i64 = 250;
 
-/// One provider's meters, by their places among all.
+/// One provider's limits, as indexes into all of them.
 struct ProviderLimits {
     provider: Arc<ProviderSettings>,
     own: Vec<usize>,
@@ -45,56 +45,12 @@ struct ProviderLimits {
     background_turn: tokio::sync::Mutex<()>,
 }
 
-/// What Redis said at the last heartbeat.
-#[derive(Default)]
-struct Snapshot {
-    at: Option<Instant>,
-    routers: u64,
-    windows: Vec<Vec<(Instant, u64)>>,
-    day: i64,
-    /// For each provider, what all routers and what this one had spent.
-    spent: Vec<(Usd, Usd)>,
-    spent_in_all: Usd,
-}
-
-#[derive(Default)]
-struct State {
-    /// Set while this router keeps to its share.
-    shares: Option<Vec<Share>>,
-    trouble: Option<String>,
-    seen: Snapshot,
-    /// Redis's clock minus ours, in milliseconds.
-    skew: i64,
-    /// Corrections for Redis, by meter and time on its clock.
-    changes: BTreeMap<(usize, i64), i64>,
-    /// This router's day, and its spend and reservations at each provider.
-    positions: Vec<(i64, Usd)>,
-    cooldowns: BTreeMap<String, Instant>,
-    /// For each provider: a refusal to repeat for a model, and until when.
-    refusals: Vec<Option<(Arc<str>, Instant, Instant)>>,
-}
-
-impl State {
-    fn correct(&mut self, limit: usize, at_millis: i64, amount: i64) {
-        if amount != 0 {
-            *self.changes.entry((limit, at_millis - at_millis % SLOT_MILLIS)).or_default() += amount;
-        }
-    }
-
-    fn on_redis_clock(&self, at: Instant) -> i64 {
-        (unix_time() + at.saturating_duration_since(clock::now())).as_millis() as i64 + self.skew
-    }
-
-    fn position(&self, provider: usize) -> Usd {
-        Some(self.positions[provider]).filter(|(day, _)| *day == today()).unwrap_or_default().1
-    }
-}
-
 pub(crate) struct Quota {
     connection: Connection,
     providers: Vec<ProviderLimits>,
     limits: Vec<SharedLimit>,
     total_budget: Option<Usd>,
+    started: Instant,
     state: Mutex<State>,
 }
 
@@ -129,12 +85,19 @@ impl Quota {
         };
         let providers: Vec<ProviderLimits> = settings.providers.iter().map(entry).collect();
         let state = State {
-            positions: vec![Default::default(); providers.len()],
+            spend: vec![Default::default(); providers.len()],
             refusals: vec![None; providers.len()],
             ..State::default()
         };
         let total_budget = settings.config.budget.daily_usd.map(Usd::from_dollars);
-        let quota = Self { connection: Connection::new(server), providers, limits, total_budget, state: state.into() };
+        let quota = Self {
+            connection: Connection::new(server),
+            providers,
+            limits,
+            total_budget,
+            started: clock::now(),
+            state: state.into(),
+        };
         quota.local_shares(&mut lock(&quota.state));
         quota
     }
@@ -144,13 +107,13 @@ impl Quota {
         entry.own.iter().chain(entry.of_models.get(model).into_iter().flatten()).copied()
     }
 
-    /// Whether calls to this model have anything to book.
+    /// Whether calls to this model have anything to reserve.
     pub fn covers(&self, provider: usize, model: &str) -> bool {
         self.total_budget.or(self.providers[provider].provider.daily_budget).is_some()
             || self.limits_of(provider, model).next().is_some()
     }
 
-    /// Books a start within the claim's patience, and waits for it.
+    /// Reserves a start within the time that the request may wait, and waits for it.
     pub async fn reserve(self: &Arc<Self>, request: QuotaRequest) -> Result<QuotaLease, Refusal> {
         let turn = match request.waits_until.filter(|_| request.is_background) {
             Some(until) => {
@@ -175,10 +138,11 @@ impl Quota {
             let state = lock(&self.state);
             (state.shares.is_some(), state.refusals[request.provider].clone())
         };
-        let stands =
-            |(model, _, until): &(Arc<str>, Instant, Instant)| *model == request.model && clock::now() < *until;
-        if let Some((_, start, _)) = refusal.filter(|refusal| request.waits_until.is_none() && stands(refusal)) {
-            return Err(Refusal::RateLimited(start));
+        let applies = |refusal: &CachedRefusal| {
+            request.waits_until.is_none() && refusal.model == request.model && clock::now() < refusal.expires
+        };
+        if let Some(refusal) = refusal.filter(applies) {
+            return Err(Refusal::RateLimited(refusal.has_room_at));
         }
         let answer =
             if is_alone { None } else { self.ask_redis(&request).await.map_err(|why| self.on_redis_lost(why)).ok() };
@@ -194,38 +158,55 @@ impl Quota {
         let mut script = SCRIPT.prepare_invoke();
         let server = &self.connection.server;
         script.key(server.key(&format!("spend:{}", today()))).key(server.key("routers")).key(server.key("rests"));
+        script.key(server.key(&format!("shares:{}", today())));
         script.key(limits.map(|limit| &self.limits[limit].key).collect::<Vec<_>>());
         script.arg(request.to_string());
         script
     }
 
+    fn reserve_request(&self, request: &QuotaRequest) -> serde_json::Value {
+        let seen = &lock(&self.state).seen;
+        let provider = &self.providers[request.provider].provider;
+        let want = |limit: &SharedLimit| {
+            let usable = seen.usable(limit.limit);
+            let (interval, burst) = if limit.counts_calls { pace_of(usable) } else { (Duration::ZERO, 1) };
+            json!({"limit": usable, "amount": limit.amount(request.tokens), "interval": interval.as_secs_f64() * 1e3, "burst": burst})
+        };
+        // Lua takes JSON's null for true, so what is absent is false.
+        let usable = |index: usize, limit: Option<Usd>| {
+            let held_back = seen.budget(index).unwrap_or_default().held_back;
+            limit.map_or(json!(false), |limit| json!(nanodollars(limit - held_back)))
+        };
+        let money = request.committed.map_or(json!(false), |committed| {
+            json!({
+                "provider": provider.name,
+                "committed": nanodollars(committed),
+                "own_limit": usable(request.provider, provider.daily_budget),
+                "total_limit": usable(self.providers.len(), self.total_budget),
+            })
+        });
+        let wants: Vec<_> =
+            self.limits_of(request.provider, &request.model).map(|limit| want(&self.limits[limit])).collect();
+        let max_wait = request.waits_until.map_or(0, |until| until.saturating_duration_since(clock::now()).as_millis());
+        json!({"process": self.connection.server.process_id, "wants": wants, "max_wait": max_wait, "money": money})
+    }
+
     async fn ask_redis(&self, request: &QuotaRequest) -> Result<Result<(Instant, i64), Refusal>, String> {
         let provider = &self.providers[request.provider].provider;
-        let limits = || self.limits_of(request.provider, &request.model);
-        let want = |limit: &SharedLimit| {
-            let (interval, burst) = if limit.counts_calls { pace_of(limit.limit) } else { (Duration::ZERO, 1) };
-            json!({"limit": limit.limit, "amount": limit.amount(request.tokens), "interval": interval.as_secs_f64() * 1e3, "burst": burst})
-        };
-        let patience = request.waits_until.map_or(0, |until| until.saturating_duration_since(clock::now()).as_millis());
-        // Lua takes JSON's null for true, so what is absent is false.
-        let limit = |limit: Option<Usd>| limit.map_or(json!(false), |limit| json!(nanodollars(limit)));
-        let money = request.committed.map_or(json!(false), |position| {
-            json!({"provider": provider.name, "position": nanodollars(position), "own_limit": limit(provider.daily_budget), "total_limit": limit(self.total_budget)})
-        });
-        let wants: Vec<_> = limits().map(|limit| want(&self.limits[limit])).collect();
-        let arguments =
-            json!({"router": self.connection.server.process_id, "wants": wants, "patience": patience, "money": money});
-        let (answer, start_millis, delay): (String, i64, u64) =
-            self.connection.run(&self.script(&arguments, limits()), RESERVE_TIMEOUT).await?;
+        let script = self.script(&self.reserve_request(request), self.limits_of(request.provider, &request.model));
+        let (answer, start_millis, delay): (String, i64, u64) = self.connection.run(&script, RESERVE_TIMEOUT).await?;
         let now = clock::now();
         let delay = Duration::from_millis(delay);
         Ok(match &*answer {
-            "booked" => Ok((now + delay, start_millis)),
+            "reserved" => Ok((now + delay, start_millis)),
             "provider" => Err(over_budget(BudgetKind::Provider, provider.daily_budget)),
             "total" => Err(over_budget(BudgetKind::Total, self.total_budget)),
             _ => {
-                lock(&self.state).refusals[request.provider] =
-                    Some((request.model.clone(), now + delay, now + delay.min(REFUSAL_TTL)));
+                lock(&self.state).refusals[request.provider] = Some(CachedRefusal {
+                    model: request.model.clone(),
+                    has_room_at: now + delay,
+                    expires: now + delay.min(REFUSAL_TTL),
+                });
                 Err(Refusal::RateLimited(now + delay))
             }
         })
@@ -234,8 +215,8 @@ impl Quota {
     fn ask_share(&self, request: &QuotaRequest) -> Result<(Instant, i64), Refusal> {
         let mut state = lock(&self.state);
         let now = clock::now();
-        if let Some(position) = request.committed {
-            self.check_share_of_budgets(&state, request.provider, position)?;
+        if let Some(committed) = request.committed {
+            self.check_share_of_budgets(&state, request.provider, committed)?;
         }
         let shares = self.local_shares(&mut state);
         let limits = || self.limits_of(request.provider, &request.model);
@@ -249,24 +230,20 @@ impl Quota {
         Ok((start, start_millis))
     }
 
-    /// What was left of a budget when Redis was last seen is split evenly.
-    fn check_share_of_budgets(&self, state: &State, provider: usize, position: Usd) -> Result<(), Refusal> {
-        let seen = Some(&state.seen).filter(|seen| seen.day == today());
-        let then = |index: usize| seen.and_then(|seen| seen.spent.get(index)).copied().unwrap_or_default();
-        let since = |index: usize| (if index == provider { position } else { state.position(index) }) - then(index).1;
-        let in_all = (seen.map_or(Usd::ZERO, |seen| seen.spent_in_all), (0..self.providers.len()).map(since).sum());
-        let own = (then(provider).0, since(provider));
+    /// `committed` is this process's spend and reservations at `provider`, with the new attempt.
+    fn check_share_of_budgets(&self, state: &State, provider: usize, committed: Usd) -> Result<(), Refusal> {
+        let elsewhere =
+            (0..self.providers.len()).filter(|other| *other != provider).map(|other| state.committed(other));
         let budgets = [
-            (BudgetKind::Provider, self.providers[provider].provider.daily_budget, own),
-            (BudgetKind::Total, self.total_budget, in_all),
+            (provider, self.providers[provider].provider.daily_budget, committed),
+            (self.providers.len(), self.total_budget, committed + elsewhere.sum()),
         ];
-        let routers = u128::from(state.seen.routers.max(1));
-        budgets.into_iter().try_for_each(|(kind, limit, (spent, since))| match limit {
-            Some(limit) if since.as_picodollars() * routers > (limit - spent).as_picodollars() => {
-                Err(over_budget(kind, Some(limit)))
+        for (index, limit, committed) in budgets {
+            if limit.is_some_and(|limit| committed > state.seen.allowance(index, limit)) {
+                return Err(Refusal::BudgetShareSpent);
             }
-            _ => Ok(()),
-        })
+        }
+        Ok(())
     }
 
     fn local_shares<'a>(&self, state: &'a mut State) -> &'a mut Vec<Share> {
@@ -279,7 +256,7 @@ impl Quota {
                 seen.at.map(|at| (now, (limit.limit as f64 * (now - at).as_secs_f64().min(60.0) / 60.0).ceil() as u64)),
             );
             used.sort();
-            Share::new(limit, seen.routers.max(1), &used, now)
+            Share::new(limit, seen.rate_parts(), &used, now)
         };
         state.shares.get_or_insert_with(|| self.limits.iter().enumerate().map(share).collect())
     }
@@ -288,9 +265,9 @@ impl Quota {
         let mut state = lock(&self.state);
         self.local_shares(&mut state);
         if state.trouble.replace(why.clone()).is_none() {
-            let routers = state.seen.routers.max(1);
+            let routers = state.seen.processes.max(1);
             drop(state);
-            tracing::warn!(routers, why, "Redis is away, so this router keeps to its share of the limits");
+            tracing::warn!(routers, why, "Redis is unreachable, so this process keeps to its share of the limits");
         }
     }
 
@@ -302,30 +279,31 @@ impl Quota {
             .for_each(|limit| state.correct(limit, now, self.limits[limit].amount(tokens) as i64));
     }
 
-    /// This router's spend and reservations at a provider today.
-    pub fn share_spend(&self, provider: usize, position: Usd) {
-        lock(&self.state).positions[provider] = (today(), position);
+    /// Records this process's spend and reservations at a provider today.
+    pub fn share_spend(&self, provider: usize, committed: Usd) {
+        lock(&self.state).spend[provider] = (today(), committed);
     }
 
-    /// A provider has asked this router to leave a model alone until then.
+    /// A provider has asked this process to leave a model alone until then.
     pub fn share_cooldown(&self, provider: &str, model: &str, until: Instant) {
         let mut state = lock(&self.state);
         state.cooldowns.retain(|_, until| *until > clock::now());
         state.cooldowns.insert(format!("{provider}\n{model}"), until);
     }
 
-    /// What all routers had committed on `day` at the last heartbeat: at one provider, and in all.
+    /// What all processes had committed on `day` at the last heartbeat: at one provider, and in all.
     pub fn spend(&self, provider: usize, day: i64) -> Option<SharedSpend> {
         let seen = &lock(&self.state).seen;
-        let (at_provider, _) = *seen.spent.get(provider).filter(|_| seen.day == day)?;
-        Some(SharedSpend { at_provider, in_total: seen.spent_in_all })
+        let spent =
+            |index| seen.budget(index).filter(|_| seen.day == day).map(|budget| budget.spent + budget.held_back);
+        Some(SharedSpend { at_provider: spent(provider)?, in_total: spent(self.providers.len())? })
     }
 
     pub fn status(&self) -> RedisStatus {
         let state = lock(&self.state);
         RedisStatus {
             is_sharing: state.shares.is_none(),
-            routers: state.seen.routers.max(1),
+            routers: state.seen.processes.max(1),
             trouble: state.trouble.clone(),
         }
     }
@@ -362,7 +340,9 @@ impl Drop for QuotaLease {
             let change = self.used.map_or(0, |used| limit.amount(used)) as i64 - limit.amount(request.tokens) as i64;
             let at = if change > 0 { state.on_redis_clock(now) } else { self.start_millis };
             state.correct(index, at, change);
-            state.shares.iter_mut().for_each(|shares| shares[index].settle(request.tokens, self.start, self.used, now));
+            if let Some(shares) = &mut state.shares {
+                shares[index].settle(request.tokens, self.start, self.used, now);
+            }
         }
     }
 }
