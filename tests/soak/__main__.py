@@ -50,6 +50,7 @@ async def load(rig: Rig, seconds: float) -> float:
             *(chaos.keep_breaking(rig.providers[name]) for name in FLAKY),
             chaos.keep_reloading(),
             chaos.keep_draining(),
+            chaos.keep_pausing(),
             chaos.keep_killing_redis(),
         ]:
             group.create_task(work)
@@ -79,10 +80,9 @@ async def soak(rig: Rig, gauges: Gauges, seconds: float) -> None:
     if lacking := missing(book):
         book.fail("untested", ", ".join(lacking))
     # The gateway's own count also covers the callers who left.
-    cuts = sum(len(ask.cuts) for ask in book.asks.values() if ask.api != "chat")
-    if rig.status["requests"]["lost"] > cuts:
-        book.fail("lost", f"the gateway counts {rig.status['requests']['lost']} lost, but {cuts} were cut for good")
-    await rig.stop_gateway()
+        if lost := rig.status["requests"]["lost"]:
+        book.fail("lost", f"the gateway counts {lost} lost")
+await rig.stop_gateway()
 
 
 def note(book: Book, error: BaseException) -> None:
@@ -104,7 +104,6 @@ def report(rig: Rig, gauges: Gauges, seconds: float) -> None:
     for group in REQUIRED:
         row(group, book.counts[group])
     row("gateway's count", rig.status.get("requests", {}) | {"stalls": gauges.metric("stalls_total")})
-    print("(The gateway counts a stream that was cut for good as lost. Only Chat streams can be continued.)")
     print("", *gauges.table(seconds), "", sep="\n")
     row("problems", {kind: 0 for kind in ("lost", "foreign", "damaged", "leak")} | book.counts["problems"])
     for problem in book.problems[: ENOUGH_PROBLEMS * 2]:

@@ -35,8 +35,6 @@ class Ask:
     # How many of the next calls get a 500.
     failures: int = 0
     calls: int = 0
-    # (request id, provider) for each stream that a provider broke off after content.
-    cuts: set[tuple[str, str]] = field(default_factory=set)
 
     def pieces(self) -> list[str]:
         """Each piece has the mark and its place, so that a foreign, missing or repeated one shows."""

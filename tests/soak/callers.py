@@ -128,13 +128,8 @@ class Callers:
         if not self.book.judge(ask, text, is_whole=not heard.error):
             return "wrong"
         if heard.error:
-            # The one error that the manual allows. A stream whose head went out early does not name its provider.
-            cutters = {provider for cut, provider in ask.cuts if cut == request_id}
-            named = client.headers.get("x-understudy-provider")
-            if ask.api == "chat" or not text or heard.finishes or not (named in cutters if named else cutters):
-                raise Broken(f"cut by {sorted(cutters)}, and after {len(text)} characters came {heard.error}")
-            return "cut"
-        if ask.stream and (heard.finishes != 1 or not heard.is_ended or heard.rest):
+                        raise Broken(f"after {len(text)} characters came {heard.error}")
+if ask.stream and (heard.finishes != 1 or not heard.is_ended or heard.rest):
             raise Broken(f"the stream did not end properly: {heard}")
         if heard.is_continued:
             self.book.count("seen", "continued stream")

@@ -9,7 +9,7 @@ from loopback import ADMIN_KEY, Client
 from providers import EPISODES, FLAKY, Provider
 from rig import Rig
 
-DEEDS = ["reload by SIGHUP", "reload by /admin", "drain", "Redis restart"]
+DEEDS = ["reload by SIGHUP", "reload by /admin", "drain", "pause", "Redis restart"]
 
 
 class Chaos:
@@ -70,6 +70,16 @@ class Chaos:
         await self.rig.fetch("POST", f"/admin/providers/{name}/enable", ADMIN_KEY)
         await until(lambda: not self.rig.status_of(name)["is_drained"], f"{name} is enabled")
         self.book.count("deeds", "drain")
+
+    async def keep_pausing(self) -> None:
+        """The gateway is stopped for longer than its shortest timeouts, which must be nobody's fault."""
+        await self.book.rest(6, 10)
+        while self.book.is_loading:
+            self.rig.processes["gateway"].send_signal(signal.SIGSTOP)
+            await asyncio.sleep(self.rng.uniform(2, 4))
+            self.rig.processes["gateway"].send_signal(signal.SIGCONT)
+            self.book.count("deeds", "pause")
+            await self.book.rest(20, 60)
 
     async def keep_killing_redis(self) -> None:
         await self.book.rest(4, 7)

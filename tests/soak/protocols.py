@@ -28,7 +28,8 @@ def request(ask: Ask) -> Json:
 
 def said_so_far(body: Json) -> str:
     """The text that a request to continue a cut stream quotes."""
-    turns = [turn["content"] for turn in body.get("messages", []) if turn["role"] == "assistant"]
+    history = body.get("messages") or (body["input"] if isinstance(body["input"], list) else [])
+    turns = [turn["content"] for turn in history if turn.get("role") == "assistant"]
     return "".join(turn if isinstance(turn, str) else "".join(part["text"] for part in turn) for turn in turns)
 
 
@@ -89,13 +90,21 @@ def stream(api: str, name: str, model: str, pieces: list[str]) -> list[bytes]:
         ]
     else:
         begun = whole | {"status": "in_progress", "output": [], "usage": None}
-        opening = [{"type": "response.created", "sequence_number": 0, "response": begun}]
-        middle = [
-            {"type": "response.output_text.delta", "sequence_number": place, "delta": piece}
-            for place, piece in enumerate(pieces, 1)
+                item = whole["output"][0] | {"id": f"msg_{name}"}
+        place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+        opening = [
+            {"type": "response.created", "response": begun},
+            {"type": "response.output_item.added", "output_index": 0, "item": item | {"content": []}},
+            {"type": "response.content_part.added", "part": {"type": "output_text", "text": ""}} | place,
         ]
-        ending = [{"type": "response.completed", "sequence_number": len(pieces) + 1, "response": whole}]
-    runs = [b"".join(event(api, data) for data in run) for run in (opening, *([one] for one in middle), ending)]
+        middle = [{"type": "response.output_text.delta", "delta": piece} | place for piece in pieces]
+        ending = [
+            {"type": "response.output_item.done", "output_index": 0, "item": item},
+            {"type": "response.completed", "response": whole},
+        ]
+        for number, data in enumerate([*opening, *middle, *ending]):
+            data["sequence_number"] = number
+runs = [b"".join(event(api, data) for data in run) for run in (opening, *([one] for one in middle), ending)]
     return [*runs[:-1], runs[-1] + (b"data: [DONE]\n\n" if api == "chat" else b"")]
 
 

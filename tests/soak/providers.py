@@ -25,7 +25,9 @@ AFTER_CONTENT = ["cut after content", "end after content", "error after content"
 FAULTS = ["5xx", "429", "error in 200", "reset", "hang", "hang after head", "cut before content", *AFTER_CONTENT]
 # Odd but lawful, so they must cost nothing even at the haven.
 QUIRKS = ["1xx", "gzip", "split", "close"]
-EPISODES = ["hang", "5xx", "429", "bad key", "crash"]
+EPISODES = ["hang", "5xx", "429", "bad key", "crash", "few slots"]
+# How many calls a provider runs at once in that episode.
+FEW_SLOTS = 1
 FAULT_RATE, QUIRK_RATE = 0.12, 0.15
 
 
@@ -42,8 +44,6 @@ class Line:
     is_busy: bool = False
     quirk: str | None = None
     request_id: str = ""
-    # Set once a stream's content has been written.
-    spoke_to: Ask | None = None
 
     async def write(self, data: bytes) -> None:
         # The first bytes go singly and the rest in sevens, to split lines, chunk sizes and characters.
@@ -97,13 +97,7 @@ class Provider:
     def crash(self) -> None:
         self.server.close()
         for line in self.lines:
-            # A reset also destroys what was written and not yet read, so it can cut a call that we have finished.
-            self.note_cut(line)
             line.reset()
-
-    def note_cut(self, line: Line) -> None:
-        if line.spoke_to:
-            line.spoke_to.cuts.add((line.request_id, self.name))
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         line = Line(reader, writer)
@@ -111,7 +105,7 @@ class Provider:
         try:
             while not writer.is_closing() and line.quirk != "close":
                 (method, path, _), headers = await read_head(reader)
-                line.is_busy, line.spoke_to, line.request_id = True, None, headers.get("x-request-id", "")
+                line.is_busy, line.request_id = True, headers.get("x-request-id", "")
                 line.quirk = None
                 await self.call(line, method, path, headers)
                 line.is_busy = False
@@ -138,7 +132,11 @@ class Provider:
             ask.calls += 1
         else:
             self.book.count("seen", "probe")
-        if self.episode:
+        if self.episode == "few slots":
+            if sum(other.is_busy for other in self.lines) > FEW_SLOTS:
+                self.struck += 1
+                return await line.send(self.rng.choice([429, 503]), protocols.ERROR)
+        elif self.episode:
             self.struck += 1
             return await self.turn_away(line, self.episode)
         if not ask:
@@ -201,7 +199,6 @@ class Provider:
     async def flow(self, line: Line, ask: Ask, api: str, runs: list[bytes], fault: str | None) -> None:
         if fault:
             runs = runs[: self.rng.randint(2, len(runs) - 2) if fault in AFTER_CONTENT else 1]
-        spoken = len(runs) > 1
         if fault and fault.startswith("error"):
             runs.append(protocols.event(api, protocols.ERROR))
         elif fault and fault.startswith("cut") and self.rng.random() < 0.5:
@@ -210,10 +207,6 @@ class Provider:
         packer = zlib.compressobj(1, wbits=31) if line.quirk == "gzip" else None
         await line.begin(200, headers | ({"content-encoding": "gzip"} if packer else {}))
         for place, run in enumerate(runs):
-            if place == 1 and spoken:
-                line.spoke_to = ask
-                if fault:
-                    self.note_cut(line)
             if place == 3 and line.quirk == "split":
                 # Splitting a long answer throughout would cost more CPU than the rest of the soak.
                 line.quirk = None
