@@ -66,10 +66,10 @@ fn a_provider_that_recovers_is_not_knocked_over_by_its_waiters() {
     World::run(&[""], "", async |world, [a, ..]| {
         a.set(down());
         let mend = async {
-            sleep(secs(4.0)).await;
-            limit(a, 30, down());
+            sleep(secs(6.0)).await;
+            limit(a, 60, down());
         };
-        let (answers, ()) = tokio::join!(world.traffic(750, 0.02, |_| hello()), mend);
+        let (answers, ()) = tokio::join!(world.traffic(2000, 0.01, |_| hello()), mend);
         assert_eq!(lost(&answers), 0);
     });
 }

@@ -144,6 +144,12 @@ impl Failure {
         matches!(self.class, Some(ErrorClass::BadRequest | ErrorClass::Unsupported))
     }
 
+    /// Whether the provider turned the request away in the manner of one that has no room.
+    pub fn may_be_overload(&self) -> bool {
+        let is_turned_away = matches!(self.status, Some(503 | 529)) || self.delivery == Delivery::Unsent;
+        self.verdict == Verdict::Fault && is_turned_away && !self.is_local()
+    }
+
     /// Whether nothing was sent, for want of something on our own machine.
     pub fn is_local(&self) -> bool {
         self.scope == Scope::Ours && self.delivery == Delivery::Unsent

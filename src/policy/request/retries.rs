@@ -132,8 +132,8 @@ impl Retries {
         if failure.is_local() && at.now < self.wait_limit(at) {
             self.refund_attempt(index);
         }
-        // The retry budget keeps retries from swamping a provider. After a 429 its cooldown and its adaptive limit do.
-        self.has_retry_token |= failure.verdict == Verdict::Throttled;
+        // The retry budget keeps retries from swamping a provider. At one that has no room, its adaptive limit does.
+        self.has_retry_token |= failure.verdict == Verdict::Throttled || failure.may_be_overload();
         let candidate = &mut self.candidates[index];
         candidate.on_failed(failure, at.now);
         self.retry_first = candidate.wants_retry_first(failure, at.config.retry.max_delay).then_some(index);
