@@ -45,7 +45,8 @@ impl JobRequest {
             .filter(|_| line.has("body"))
             .map(|url| url.trim().trim_end_matches('/').to_lowercase());
         let is_at = |api: &Api| {
-            url.as_ref().is_none_or(|url| url.trim_start_matches('/').strip_prefix("v1") == Some(api.path()))
+            // Azure's batch files leave out the version.
+            url.as_ref().is_none_or(|url| url.trim_start_matches('/').trim_start_matches("v1/") == &api.path()[1..])
         };
         let api = Api::ALL.into_iter().find(is_at);
         let api = api.ok_or_else(|| {

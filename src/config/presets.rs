@@ -43,6 +43,11 @@ pub(crate) struct Preset {
 }
 
 impl Preset {
+    /// Whether it is a hosted vendor, at which an idle model costs nothing and a probe next to nothing.
+    pub fn is_billed_by_token(&self) -> bool {
+        !self.is_local && self.key_env.is_some()
+    }
+
     /// Whether one of OpenAI's models reasons, going by its name; `None` for any other model.
     pub fn model_reasons(&self, model: &str) -> Option<bool> {
         let number_after = |prefix: &str| {
@@ -175,7 +180,9 @@ const LOCAL: Preset =
 pub(crate) const PRESETS: &[Preset] = &[
     OPENAI,
     Preset {
-        name: "azure", url: "", hosts: &[("", ".openai.azure.com"), ("", ".services.ai.azure.com")],
+        name: "azure", url: "",
+        hosts: &[("", ".openai.azure.com"), ("", ".services.ai.azure.com"), ("", ".cognitiveservices.azure.com"),
+            ("", ".api.cognitive.microsoft.com"), ("", ".openai.azure.us"), ("", ".openai.azure.cn")],
         key_env: Some("AZURE_OPENAI_API_KEY"), key_header: Some("api-key"),
         ..OPENAI
     },
@@ -263,6 +270,7 @@ mod tests {
             ("https://eu.api.openai.com:443/v1", "openai"),
             ("https://api.openai.com.elsewhere.test/v1", ""),
             ("https://mine.openai.azure.com/openai/v1", "azure"),
+            ("https://mine.cognitiveservices.azure.com/openai/v1", "azure"),
             ("https://bedrock-runtime.eu-west-1.amazonaws.com/openai/v1", "bedrock"),
             ("https://mine.execute-api.amazonaws.com/v1", ""),
             ("http://gpu-box:11434/v1", "ollama"),

@@ -42,7 +42,7 @@ fn text_of(line: &Value) -> &Value {
 fn both_forms_are_answered_and_a_bad_line_gets_an_error_with_its_number() {
     let fake = echoing();
     let folder = folder_for(&fake, "rpm = 60\n[prices.chat]\ninput = 2\noutput = 8");
-    let wrapped = json!({"custom_id": "mine", "method": "POST", "url": "/v1/chat/completions", "body": request("one")});
+    let wrapped = json!({"custom_id": "mine", "method": "POST", "url": "/chat/completions", "body": request("one")});
     let input = format!("\u{feff}{wrapped}\r\n\r\n  {} \r\n{{broken\n{}", request("two"), request("bad"));
     fs::write(folder.path().join("in.jsonl"), input).unwrap();
 
