@@ -61,6 +61,10 @@ pub(super) struct Provider {
 impl Actor for Provider {
     type Context = Context<Self>;
 
+    fn started(&mut self, actor: &mut Context<Self>) {
+        self.update(actor, |_, _| {});
+    }
+
     fn stopped(&mut self, _: &mut Context<Self>) {
         // The Routers keep nothing for a healthy provider.
         self.publish(HealthSnapshot::default());
@@ -177,7 +181,7 @@ impl Provider {
             self.shared.cluster.share_cooldown(&self.name(), &grant.model, until);
         }
         match attempt {
-            Some(probe) if grant.is_probe() => self.spend.on_probe(&probe),
+            Some(probe) if grant.is_probe() => self.spend.on_probe(&probe, &grant),
             Some(attempt) => self.announce_attempt(attempt, &report),
             None => {}
         }

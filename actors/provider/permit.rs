@@ -211,7 +211,7 @@ impl Permit {
             at: now,
         };
         if let Some(lease) = self.lease.take() {
-            lease.settle(report.used_tokens());
+            lease.settle(report.used_tokens(&self.grant));
         }
         let sent = self.sent_at.map(|_| attempt.clone());
         let totals = sent

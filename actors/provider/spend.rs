@@ -8,7 +8,7 @@ use crate::{
     cluster::SharedSpend,
     config::{ProviderSettings, Settings},
     policy::{
-        BudgetKind, Refusal,
+        BudgetKind, Grant, Refusal,
         provider::{Allowance, BudgetLevel, Committed, DailyBudget, affordable_cap},
     },
     store::{Accounts, Prices, Tariff, lock, today, until_tomorrow},
@@ -147,8 +147,8 @@ impl Spend {
     }
 
     /// Counts a probe toward the shared limits, which it did not ask.
-    pub fn on_probe(&self, probe: &Attempt) {
-        self.shared.cluster.count_unreserved(self.index, &probe.model, probe.usage.total_tokens());
+    pub fn on_probe(&self, probe: &Attempt, grant: &Grant) {
+        self.shared.cluster.count_unreserved(self.index, &probe.model, grant.counting.used(&probe.usage));
     }
 
     /// Emits an event, if this is the first time today that a daily budget has reached `level`.

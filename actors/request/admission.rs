@@ -52,7 +52,7 @@ impl PendingAdmission {
             is_stream: request.is_stream,
             position: QueuePosition::new(context.options.priority, terms.purpose, context.serial),
             input_tokens: request.input_tokens,
-            output_cap: request.output_cap,
+            output_cap: request.output_cap.map(|cap| cap.min(target.rules.max_output_tokens.unwrap_or(cap))),
             terms,
         };
         let queued = terms.queues_until.map(|_| (target.provider.clone(), admission.model.clone(), admission.position));
@@ -71,7 +71,7 @@ impl PendingAdmission {
         let quota = QuotaRequest {
             provider: self.provider_index(failover),
             model: permit.grant.model.clone(),
-            tokens: permit.grant.reserved.total_tokens(),
+            tokens: permit.grant.tokens,
             committed: permit.charge.committed_today,
             waits_until: self.terms.quota_waits_until,
             is_background: failover.context.options.priority == Priority::Background,

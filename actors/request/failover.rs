@@ -178,15 +178,18 @@ impl FailoverLoop {
         let now = now();
         let id = self.plan.started(index, now);
         let candidate = &self.plan.candidates()[index];
-        let lower_cap = permit.charge.output_cap.map(|tokens| Repair::CapOutput { tokens, is_model_limit: false });
+        let target = self.context.target(candidate);
+        let lower_cap = permit.charge.output_cap.or(target.rules.max_output_tokens);
+        let lower_cap = lower_cap.map(|tokens| Repair::CapOutput { tokens, is_model_limit: false });
         let upstream = UpstreamRequest {
             request: self.request.clone(),
             model: permit.grant.model.clone(),
             role: self.context.route.role(candidate.target, self.request.api),
             repairs: candidate.repairs.iter().cloned().chain(lower_cap).collect(),
+            fields: target.rules.fields.clone(),
             forwarded: self.context.options.forwarded.clone(),
         };
-        let client = self.context.router.clients[self.context.target(candidate).provider_index].clone();
+        let client = self.context.router.clients[target.provider_index].clone();
         let response = upstream.send(client, self.context.shared().memory.permit(), now);
         let span = self.trace.on_attempt(&permit, self.in_flight.last(), &self.context.options, now);
         self.in_flight.push(InFlight::start(id, index, permit, &self.request, response, span, now));

@@ -65,7 +65,7 @@ async fn keep_to_holder(stored: &Stored, failover: &mut FailoverLoop) -> Result<
         Some(Err(_)) if stored.collection == Some("files") => return Ok(()),
         // With no way to ask, the same provider is chosen every time, whatever its health.
         Some(Err(_)) => {
-            let rank = |one: &usize| (target(*one).settings().priority, target(*one).provider_index);
+            let rank = |one: &usize| (target(*one).rules.priority, target(*one).provider_index);
             able.into_iter().min_by_key(rank).unwrap_or_default()
         }
     };

@@ -25,8 +25,8 @@ impl Router {
             .map(|(index, target)| Choice {
                 index,
                 name: &target.settings().name,
-                priority: target.settings().priority,
-                weight: target.settings().weight,
+                priority: target.rules.priority,
+                weight: target.rules.weight,
                 health: self.unhealthy.health_of(target, &request.model),
                 latency: target.provider.latency(),
                 in_flight: target.provider.in_flight(),

@@ -1,14 +1,13 @@
 //! The routing table: for each model name, the providers that serve it.
 
 use std::{
-    collections::BTreeMap,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use crate::{
     actors::provider::ProviderHandle,
-    config::{ProviderSettings, Settings},
+    config::{ProviderSettings, RouteMap, Settings, TargetSettings},
     policy::Samples,
     store::lock,
     types::{Api, Attempt, Error, ErrorKind, one_line},
@@ -22,9 +21,7 @@ const MIN_LATENCY_SAMPLES: usize = 20;
 pub(in crate::actors) struct Table {
     pub settings: Arc<Settings>,
     pub providers: Vec<Arc<ProviderHandle>>,
-    routes: BTreeMap<Arc<str>, Arc<Route>>,
-    /// The route for names that no `models` table lists.
-    default_route: Arc<Route>,
+    routes: RouteMap<Arc<Route>>,
 }
 
 pub(in crate::actors) struct Route {
@@ -38,8 +35,7 @@ pub(in crate::actors) struct Target {
     pub provider: Arc<ProviderHandle>,
     /// The provider's index in the settings.
     pub provider_index: usize,
-    /// `None` where the caller's name passes unchanged.
-    model: Option<Arc<str>>,
+    pub rules: TargetSettings,
 }
 
 impl Target {
@@ -49,14 +45,14 @@ impl Target {
 
     /// The provider's name for the model that a caller has `requested`.
     pub fn model_for<'a>(&'a self, requested: &'a Arc<str>) -> &'a Arc<str> {
-        self.model.as_ref().unwrap_or(requested)
+        self.rules.model.as_ref().unwrap_or(requested)
     }
 }
 
 impl Route {
     /// The role of a target, which depends on the settings alone and never on health.
     pub fn role(&self, index: usize, api: Api) -> Role {
-        let rank = |index: usize| (self.targets[index].settings().priority, index);
+        let rank = |index: usize| (self.targets[index].rules.priority, index);
         let mut before = (0..self.targets.len()).filter(|other| rank(*other) < rank(index));
         let is_stand_in = before.clone().next().is_some();
         Role { is_stand_in, owns_unsealed: !before.any(|other| self.targets[other].settings().speaks(api)) }
@@ -81,35 +77,30 @@ impl Route {
 
 impl Table {
     pub fn new(settings: Arc<Settings>, providers: Vec<Arc<ProviderHandle>>) -> Self {
-        let route = |name: Option<&str>| {
-            let target = |(provider_index, provider): (usize, &Arc<ProviderHandle>)| {
-                let models = &provider.settings().models;
-                let model = name.and_then(|name| models.get(name)).cloned();
-                (model.is_some() || models.is_empty()).then(|| Target {
-                    provider: provider.clone(),
-                    provider_index,
-                    model,
-                })
-            };
-            let targets = providers.iter().enumerate().filter_map(target).collect();
-            Arc::new(Route { targets, latencies: Default::default() })
+        let target = |rules: &TargetSettings| Target {
+            provider: providers[rules.provider].clone(),
+            provider_index: rules.provider,
+            rules: rules.clone(),
         };
-        let mut routes = BTreeMap::new();
-        for name in providers.iter().flat_map(|provider| provider.settings().models.keys()) {
-            routes.entry(name.clone()).or_insert_with(|| route(Some(name)));
-        }
-        Self { default_route: route(None), routes, settings, providers }
+        let route = |targets: &Vec<TargetSettings>| {
+            Arc::new(Route { targets: targets.iter().map(target).collect(), latencies: Default::default() })
+        };
+        Self { routes: settings.routes.map(route), settings, providers }
     }
 
+    /// The names that a caller can send as they are, so not the patterns.
     pub fn route_names(&self) -> Vec<Arc<str>> {
-        self.routes.keys().cloned().collect()
+        self.routes.exact_names().cloned().collect()
     }
 
     pub fn route(&self, model: &str) -> Result<&Arc<Route>, Error> {
-        let default = Some(&self.default_route).filter(|route| !route.targets.is_empty());
-        self.routes.get(model).or(default).ok_or_else(|| {
-            let known = one_line(&self.route_names().join("`, `"));
-            let message = format!("no provider serves the model `{}`; the routes are `{known}`", one_line(model));
+        self.routes.get(model).ok_or_else(|| {
+            let known: Vec<_> = self.routes.iter().map(|(name, _)| &**name).collect();
+            let message = format!(
+                "no provider serves the model `{}`; the routes are `{}`",
+                one_line(model),
+                one_line(&known.join("`, `"))
+            );
             Error::new(ErrorKind::UnknownModel, message)
         })
     }

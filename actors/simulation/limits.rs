@@ -136,3 +136,24 @@ fn the_queue_and_the_bytes_held_are_bounded() {
         assert!(world.send(hello().user("x".repeat(6000))).await.0.is_ok());
     });
 }
+
+#[test]
+fn input_and_output_are_limited_apart_and_anthropic_counts_neither_cache_reads_nor_the_cap() {
+    let limits = "input_tpm = 10000\noutput_tpm = 4000\n";
+    let agent = |_| hello().max_tokens(128_000);
+    let anthropic = format!("{limits}preset = 'anthropic'\napi_key_env = 'CARGO_PKG_NAME'");
+    for (settings, expected) in [(limits, "abbbbb"), (&anthropic, "aaaaaa")] {
+        World::run(&[settings, ""], "", async |world, _| {
+            assert_eq!(sources(&world.traffic(6, 0.0, agent).await), expected);
+        });
+    }
+    for (cached, expected) in [(0, "aabb"), (4900, "aaaa")] {
+        World::run(&[&anthropic, ""], "", async |world, [a, ..]| {
+            let usage = serde_json::json!({"input_tokens": 5000 - cached, "cache_read_input_tokens": cached, "output_tokens": 1});
+            let reply =
+                serde_json::json!({"type": "message", "content": [], "stop_reason": "end_turn", "usage": usage});
+            a.set(Behaviour::body(200, reply.to_string()));
+            assert_eq!(sources(&world.traffic(4, 1.0, agent).await), expected);
+        });
+    }
+}

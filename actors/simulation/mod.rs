@@ -10,6 +10,7 @@ mod money;
 mod operations;
 mod overload;
 mod reloads;
+mod routes;
 
 use std::{cell::Cell, io, rc::Rc, sync::Arc, time::Duration};
 

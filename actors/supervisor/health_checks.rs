@@ -91,6 +91,7 @@ async fn send_probe(permit: &Permit, shared: &Shared) -> Result<FirstResponse, F
             model: permit.grant.model.clone(),
             role: Role::PRIMARY,
             repairs: repairs.clone(),
+            fields: None,
             forwarded: Forwarded::default(),
         };
         let failure = match attempt.send(client.clone(), shared.memory.permit(), now()).await {

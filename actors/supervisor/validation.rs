@@ -41,7 +41,7 @@ fn load_prices(settings: &Arc<Settings>, index: usize) -> Result<(), ConfigError
     let provider = &settings.providers[index];
     let mut prices = Prices::new(settings.clone(), provider.clone());
     prices.load_table(now());
-    let unpriced = provider.models.values().find(|model| matches!(prices.tariff(model, now()), Tariff::Unknown));
+    let unpriced = provider.models.listed.iter().find(|model| matches!(prices.tariff(model, now()), Tariff::Unknown));
     let Some(model) = unpriced.filter(|_| settings.has_budget_over(provider)) else { return Ok(()) };
     let cause = format!("a budget covers `{model}` at `{}`, which has no known price", provider.name);
     let fix = format!("add `[prices.\"{model}\"]` with `input` and `output` in dollars for a million tokens");

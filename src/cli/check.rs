@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, Write},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -13,7 +14,7 @@ use super::{CommandError, SettingsFile, terminal::table};
 use crate::{
     Complete, Embed, Error, Router, Understudy, Verdict,
     api::internal::PingProvider,
-    config::{Budget, Settings},
+    config::{Budget, Config, ProviderSettings, RouteConfig, Settings},
     types::format_duration,
 };
 
@@ -21,7 +22,7 @@ const DEADLINE: Duration = Duration::from_secs(60);
 const UNREACHABLE: &str = "check `base_url`, and that the server is running";
 
 pub(super) async fn run(file: &SettingsFile) -> Result<(), CommandError> {
-    let Settings { mut config, providers, .. } = Settings::new(file.load()?)?;
+    let Settings { mut config, providers, routes, .. } = Settings::new(file.load()?)?;
     // Each call must show one provider's own answer, whatever the budgets have left.
     config.retry.max_attempts = 1;
     config.cache = None;
@@ -32,16 +33,16 @@ pub(super) async fn run(file: &SettingsFile) -> Result<(), CommandError> {
     config.redis = None;
     config.providers.iter_mut().for_each(|provider| provider.daily_budget_usd = None);
 
+    let trials = isolate_targets(&mut config, &providers);
     let router = Understudy::start(config)?.router();
     let mut rows = vec![["provider", "route", "model", "result"].map(String::from).to_vec()];
     let mut failures = 0;
     let each_provider = providers.iter().map(async |provider| {
         let mut results = Vec::new();
-        for (route, model) in &provider.models {
-            results.push((
-                [&provider.name, route, model].map(ToString::to_string),
-                try_model(&router, &provider.name, route).await,
-            ));
+        let own = trials.iter().filter(|trial| trial.provider.eq_ignore_ascii_case(&provider.name));
+        for trial in own {
+            let names = [&*provider.name, &trial.route, &trial.model].map(String::from);
+            results.push((names, try_model(&router, &provider.name, &trial.sent_as).await));
         }
         if results.is_empty() {
             results
@@ -54,13 +55,49 @@ pub(super) async fn run(file: &SettingsFile) -> Result<(), CommandError> {
         rows.push(names.into_iter().chain([result.unwrap_or_else(|why| format!("FAILED, {why}"))]).collect());
     }
     io::stdout().write_all(table(&rows, 4).as_bytes())?;
-    let serving = |route| {
-        providers.iter().filter(|provider| provider.models.is_empty() || provider.models.contains_key(route)).count()
-    };
-    for route in providers.iter().flat_map(|provider| provider.models.keys()).filter(|route| serving(*route) == 1) {
+    for (route, _) in routes.iter().filter(|(name, targets)| targets.len() == 1 && &***name != "*") {
         eprintln!("warning: the route `{route}` has no backup");
     }
     (failures == 0).ok_or_else(|| CommandError::Other(format!("{failures} of {} checks failed", rows.len() - 1)))
+}
+
+/// One target of one route, and the name under which it is reached alone.
+struct Trial {
+    provider: String,
+    route: String,
+    model: String,
+    sent_as: String,
+}
+
+/// Gives each target of a `[[route]]` a route of its own, since another model of its provider could answer for it.
+fn isolate_targets(config: &mut Config, providers: &[Arc<ProviderSettings>]) -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for (index, provider) in config.providers.iter().enumerate() {
+        for (route, model) in &provider.models {
+            let route = route.trim().to_owned();
+            trials.push(Trial {
+                provider: providers[index].name.to_string(),
+                sent_as: route.clone(),
+                route,
+                model: model.trim().into(),
+            });
+        }
+    }
+    for route in config.routes.clone() {
+        let own_name = (!route.name.contains('*')).then_some(&route.name);
+        for target in &route.targets {
+            let Some(model) = target.model.as_ref().or(own_name) else { continue };
+            let sent_as = format!("check {}: {}", trials.len(), route.name.replace('*', ""));
+            config.routes.push(RouteConfig::new(&sent_as).target(target.clone().model(model)));
+            trials.push(Trial {
+                provider: target.provider.trim().into(),
+                route: route.name.clone(),
+                model: model.clone(),
+                sent_as,
+            });
+        }
+    }
+    trials
 }
 
 /// With no model to ask for, all that can be learned is whether anybody is there.

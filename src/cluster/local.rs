@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::{QuotaRequest, SharedCooldown, SharedSpend};
 use crate::{
     config::{Config, ConfigError, Settings},
-    policy::Refusal,
+    policy::{Refusal, provider::Tokens},
     store::RemoteCopies,
     types::{RedisStatus, Usd},
 };
@@ -15,7 +15,7 @@ pub(crate) struct Cluster;
 pub(crate) enum QuotaLease {}
 
 impl QuotaLease {
-    pub fn settle(self, _: Option<u64>) {}
+    pub fn settle(self, _: Option<Tokens>) {}
 }
 
 impl Cluster {
@@ -47,7 +47,7 @@ impl Cluster {
         true
     }
 
-    pub fn count_unreserved(&self, _: usize, _: &str, _: u64) {}
+    pub fn count_unreserved(&self, _: usize, _: &str, _: Tokens) {}
 
     pub fn share_cooldown(&self, _: &str, _: &str, _: Instant) {}
 

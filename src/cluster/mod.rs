@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use crate::types::Usd;
+use crate::{policy::provider::Tokens, types::Usd};
 
 cfg_select! {
     feature = "redis" => {
@@ -25,7 +25,7 @@ pub(crate) struct QuotaRequest {
     /// The provider's index in the settings.
     pub provider: usize,
     pub model: Arc<str>,
-    pub tokens: u64,
+    pub tokens: Tokens,
     /// What this process has spent and reserved at that provider today, with this attempt. `None` without a budget.
     pub committed: Option<Usd>,
     pub waits_until: Option<Instant>,

@@ -7,6 +7,8 @@ mod provider;
 mod provider_settings;
 mod proxy;
 mod redis;
+mod route;
+mod routes;
 mod sections;
 mod settings;
 mod units;
@@ -28,6 +30,8 @@ pub(crate) use presets::{Feature, Preset, Reasoning, ResponsesSupport, ToolIds, 
 pub use provider::{Limits, OnLimit, ProviderConfig, ProviderTimeouts};
 pub(crate) use provider_settings::ProviderSettings;
 pub(crate) use proxy::Proxy;
+pub use route::{RouteConfig, TargetConfig};
+pub(crate) use routes::{FieldChanges, Models, RouteMap, TargetSettings};
 use secrecy::SecretString;
 pub use sections::{
     Balance, Breaker, Budget, Cache, Conversations, HealthChecks, Hedge, HedgeAfter, OnCut, Price, Queue, Retry,
@@ -60,6 +64,9 @@ pub struct Config {
     /// The providers, best first unless they have a `priority`.
     #[serde(rename = "provider")]
     pub providers: Vec<ProviderConfig>,
+    /// Routes that are written apart from the providers' `models`.
+    #[serde(rename = "route")]
+    pub routes: Vec<RouteConfig>,
     /// The HTTP gateway, and how long a shutdown waits.
     pub server: Server,
     /// How long calls may take.
@@ -123,6 +130,12 @@ impl Config {
     /// Adds a provider after the others.
     pub fn provider(mut self, provider: ProviderConfig) -> Self {
         self.providers.push(provider);
+        self
+    }
+
+    /// Adds a route.
+    pub fn route(mut self, route: RouteConfig) -> Self {
+        self.routes.push(route);
         self
     }
 

@@ -23,7 +23,8 @@ pub struct ProviderConfig {
     pub api_key_env: Option<String>,
     /// A file that holds its key. It is read again every second, so the key can rotate.
     pub api_key_file: Option<PathBuf>,
-    /// For each route, the provider's own name for the model. When empty, any name passes unchanged.
+    /// For each route, the provider's own name for the model. Without this and without a `[[route]]` that names
+    /// the provider, any name passes unchanged.
     pub models: BTreeMap<String, String>,
     /// Lower goes first; by default its place in the list, from 1.
     pub priority: Option<u32>,
@@ -47,13 +48,22 @@ pub struct ProviderConfig {
     pub timeouts: ProviderTimeouts,
     /// Whether to probe it when it falls silent. Turn off for a server that runs one generation at a time.
     pub detect_stalls: Option<bool>,
+    /// A listed model that has had no success for this long is probed. By default an hour at hosted vendors that bill
+    /// by the token, and never elsewhere, where a call may wake a GPU. Zero turns it off.
+    #[serde(deserialize_with = "duration")]
+    #[cfg_attr(feature = "cli", schemars(with = "String"))]
+    pub standby_interval: Option<Duration>,
     /// Calls in any 60 seconds.
     pub rpm: Option<u64>,
     /// Tokens in any 60 seconds.
     pub tpm: Option<u64>,
+    /// Prompt tokens in any 60 seconds.
+    pub input_tpm: Option<u64>,
+    /// Answer tokens in any 60 seconds.
+    pub output_tpm: Option<u64>,
     /// Calls at once.
     pub max_concurrent: Option<u64>,
-    /// Limits for single models, by the provider's name for them. The three above hold as well.
+    /// Limits for single models, by the provider's name for them. Those above hold as well.
     pub limits: BTreeMap<String, Limits>,
     /// What a request does that meets one of these limits.
     pub on_limit: OnLimit,
@@ -84,8 +94,11 @@ impl Default for ProviderConfig {
             ca_file: None,
             timeouts: ProviderTimeouts::default(),
             detect_stalls: None,
+            standby_interval: None,
             rpm: None,
             tpm: None,
+            input_tpm: None,
+            output_tpm: None,
             max_concurrent: None,
             limits: BTreeMap::new(),
             on_limit: OnLimit::Spill,
@@ -164,6 +177,10 @@ section! {
         rpm: Option<u64> = None,
         /// Tokens in any 60 seconds.
         tpm: Option<u64> = None,
+        /// Prompt tokens in any 60 seconds.
+        input_tpm: Option<u64> = None,
+        /// Answer tokens in any 60 seconds.
+        output_tpm: Option<u64> = None,
         /// Calls at once.
         max_concurrent: Option<u64> = None,
     }

@@ -1,21 +1,26 @@
 //! One provider's settings once they are checked, with its preset applied.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use awc::http::header::{HeaderName, HeaderValue};
-use bytes::Bytes;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use secrecy::ExposeSecret;
 
 use super::{
-    BaseUrl, Config, ConfigError, KeySource, Limits, OnLimit, Preset, ProviderConfig, Proxy, ResponsesSupport,
-    Timeouts,
+    BaseUrl, Config, ConfigError, FieldChanges, KeySource, Limits, Models, OnLimit, Preset, ProviderConfig, Proxy,
+    ResponsesSupport, Timeouts,
     error::{KEYS_STAY_OUT, names_a_secret, suggestion},
     key,
     presets::{self, PRESETS},
-    settings::{amount, check_limits, check_timeouts, positive, require},
+    settings::{amount, check_limits, check_timeouts, positive, require, span},
 };
 use crate::types::{Api, Issuer, Protocol, Usd};
+
+const DEFAULT_STANDBY_INTERVAL: Duration = Duration::from_hours(1);
 
 /// One provider, ready to be called.
 #[derive(Debug)]
@@ -27,17 +32,19 @@ pub(crate) struct ProviderSettings {
     pub protocol: Protocol,
     pub proxy: Option<Proxy>,
     pub key: Option<KeySource>,
-    pub set: Vec<(String, Bytes)>,
-    pub drop: Vec<String>,
+    pub fields: FieldChanges,
     same_as: BTreeMap<String, String>,
     pub headers: Vec<(HeaderName, HeaderValue)>,
     pub extra_roots: Vec<CertificateDer<'static>>,
-    pub models: BTreeMap<Arc<str>, Arc<str>>,
+    pub models: Models,
+    /// Its priority in the routes that `models` stands for.
     pub priority: u32,
     pub weight: u32,
     pub tries: u32,
     pub timeouts: Timeouts,
     pub detect_stalls: bool,
+    /// How long a listed model may go without a success before it is probed.
+    pub standby_interval: Option<Duration>,
     pub limits: Limits,
     pub model_limits: BTreeMap<String, Limits>,
     pub on_limit: OnLimit,
@@ -47,9 +54,6 @@ pub(crate) struct ProviderSettings {
 impl ProviderSettings {
     pub(super) fn new(provider: &ProviderConfig, index: usize, config: &Config) -> Result<Self, ConfigError> {
         let (preset, url) = preset_and_url(provider)?;
-        let is_fixed = |name: &&String| matches!(name.trim(), "model" | "stream" | "messages");
-        require(!provider.set.keys().any(|name| is_fixed(&name)), "set", "free of `model`, `stream` and `messages`")?;
-        require(!provider.drop.iter().any(|name| is_fixed(&name)), "drop", "free of `model`, `stream` and `messages`")?;
         // Names travel in headers, labels and comma-separated lists.
         let name = Some(provider.name.trim()).filter(|name| !name.is_empty()).unwrap_or(preset.name);
         let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || " -_./:@".contains(c));
@@ -68,9 +72,20 @@ impl ProviderSettings {
             deadline: shared.deadline,
         };
         check_timeouts(&timeouts)?;
-        let limits = Limits { rpm: provider.rpm, tpm: provider.tpm, max_concurrent: provider.max_concurrent };
+        let limits = Limits {
+            rpm: provider.rpm,
+            tpm: provider.tpm,
+            input_tpm: provider.input_tpm,
+            output_tpm: provider.output_tpm,
+            max_concurrent: provider.max_concurrent,
+        };
         check_limits(&limits)?;
-        let models = models(provider)?;
+        check_models(provider)?;
+        let models = Models::of(name, &provider.models, config);
+        let standby_interval =
+            provider.standby_interval.or(preset.is_billed_by_token().then_some(DEFAULT_STANDBY_INTERVAL));
+        let standby_interval = standby_interval.filter(|interval| !interval.is_zero());
+        standby_interval.map_or(Ok(()), |interval| span("standby_interval", interval))?;
 
         Ok(Self {
             name: name.into(),
@@ -84,8 +99,8 @@ impl ProviderSettings {
             },
             url,
             key: key(provider, preset, config)?,
-            set: provider.set.iter().map(|(name, value)| (name.trim().into(), value.to_string().into())).collect(),
-            drop: provider.drop.iter().map(|name| name.trim().into()).collect(),
+            fields: FieldChanges::new(&provider.set, &provider.drop)?,
+            standby_interval,
             same_as: provider.same_as.iter().map(|(own, other)| (own.trim().into(), other.trim().into())).collect(),
             headers: provider.headers.iter().map(header).collect::<Result<_, _>>()?,
             extra_roots: extra_roots(provider, config)?,
@@ -118,9 +133,9 @@ impl ProviderSettings {
         }
     }
 
-    /// Whether the settings name this model, in `models` or in `model_limits`.
+    /// Whether the settings name this model, in a route or in its limits.
     pub fn lists(&self, model: &str) -> bool {
-        self.model_limits.contains_key(model) || self.models.values().any(|listed| **listed == *model)
+        self.model_limits.contains_key(model) || self.models.listed.contains(model)
     }
 
     /// The best endpoint for a request written for `api`.
@@ -191,27 +206,24 @@ fn key(provider: &ProviderConfig, preset: &Preset, config: &Config) -> Result<Op
     Ok(Some(key))
 }
 
-fn models(provider: &ProviderConfig) -> Result<BTreeMap<Arc<str>, Arc<str>>, ConfigError> {
-    let mut models = BTreeMap::new();
+fn check_models(provider: &ProviderConfig) -> Result<(), ConfigError> {
+    let mut routes = BTreeSet::new();
     for (route, model) in provider.models.iter().map(|(route, model)| (route.trim(), model.trim())) {
         require(!route.is_empty() && !model.is_empty(), "models", "free of empty names")?;
         if route.contains('*') {
-            let fix = "list each route, or leave `models` out to pass any name on unchanged";
+            let fix = "write a `[[route]]` with this pattern as its `name`";
             return Err(ConfigError::new("models", "`models` has no wildcards").fix(fix));
         }
-        require(models.insert(route.into(), model.into()).is_none(), "models", "free of repeated routes")?;
+        require(routes.insert(route), "models", "free of repeated routes")?;
     }
-    Ok(models)
+    Ok(())
 }
 
-fn model_limits(
-    provider: &ProviderConfig,
-    models: &BTreeMap<Arc<str>, Arc<str>>,
-) -> Result<BTreeMap<String, Limits>, ConfigError> {
-    let known: Vec<&str> = models.values().map(|model| &**model).collect();
+fn model_limits(provider: &ProviderConfig, models: &Models) -> Result<BTreeMap<String, Limits>, ConfigError> {
+    let known: Vec<&str> = models.listed.iter().map(|model| &**model).collect();
     let checked = provider.limits.iter().map(|(model, limits)| {
         let table = format!("limits.{model}");
-        if !known.is_empty() && !known.contains(&model.trim()) {
+        if !models.takes_unlisted && !known.contains(&model.trim()) {
             let unknown =
                 ConfigError::new(table, format!("`limits` names `{model}`, which is not a model of this provider"));
             return Err(unknown.fix(suggestion(model, known.clone())));

@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
-    Config, ConfigError, HedgeAfter, Limits, ProviderSettings, Server, Timeouts,
+    Config, ConfigError, HedgeAfter, Limits, ProviderSettings, RouteMap, Server, TargetSettings, Timeouts,
     error::{KEYS_STAY_OUT, looks_like_a_key},
-    key,
+    key, routes,
 };
 
 /// Longer times would overflow the clock's arithmetic, and nobody means them.
@@ -17,6 +17,7 @@ const MAX_DURATION: Duration = Duration::from_hours(24 * 366);
 pub(crate) struct Settings {
     pub config: Config,
     pub providers: Vec<Arc<ProviderSettings>>,
+    pub routes: RouteMap<Vec<TargetSettings>>,
     /// The list prices to use in place of the built-in ones.
     pub price_table: Option<Arc<genai_prices::Calculator>>,
 }
@@ -26,7 +27,8 @@ impl Settings {
         let providers = check_sections(&config).and_then(|()| providers(&config));
         let providers = providers.map_err(|error| config.locate(error))?;
         let price_table = price_table(&config).map_err(|error| config.locate(error))?;
-        Ok(Self { config, providers, price_table })
+        let routes = routes::check(&config, &providers).map_err(|error| config.locate(error))?;
+        Ok(Self { config, providers, routes, price_table })
     }
 
     /// Refuses a change to anything that is set up once, so that no reload is ever half applied.
@@ -147,6 +149,8 @@ pub(super) fn check_timeouts(timeouts: &Timeouts) -> Result<(), ConfigError> {
 pub(super) fn check_limits(limits: &Limits) -> Result<(), ConfigError> {
     positive("rpm", limits.rpm)?;
     positive("tpm", limits.tpm)?;
+    positive("input_tpm", limits.input_tpm)?;
+    positive("output_tpm", limits.output_tpm)?;
     positive("max_concurrent", limits.max_concurrent)
 }
 

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::provider::{Generation, LastActivity, Outage, UsualOutput};
+use super::provider::{Counting, Generation, LastActivity, Outage, Tokens, UsualOutput};
 use crate::types::{Api, Priority, Purpose, Usage, Usd, format_duration};
 
 /// A request's position in every queue. It keeps it when it moves from one queue to another.
@@ -83,8 +83,11 @@ pub(crate) struct Grant {
     pub api: Api,
     pub model: Arc<str>,
     pub purpose: Purpose,
-    /// Its share of `tpm`.
+    /// The most that it is expected to use.
     pub reserved: Usage,
+    /// Its share of the limits on tokens.
+    pub tokens: Tokens,
+    pub counting: Counting,
     pub usual_output: UsualOutput,
     pub issued: Instant,
     /// Where a stream records that the model is still sending.

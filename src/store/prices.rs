@@ -151,8 +151,8 @@ impl Prices {
 
     /// Loads the built-in table if this provider can need it. That takes tens of milliseconds, which no handler may.
     pub fn load_table(&mut self, now: Instant) {
-        let unlisted = self.provider.models.is_empty().then(|| Arc::from("gpt-4o"));
-        for model in self.provider.clone().models.values().chain(&unlisted) {
+        let unlisted = self.provider.models.takes_unlisted.then(|| Arc::from("gpt-4o"));
+        for model in self.provider.clone().models.listed.iter().chain(&unlisted) {
             self.tariff(model, now);
         }
     }

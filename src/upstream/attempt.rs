@@ -11,7 +11,7 @@ use actix_http::header::HeaderMap;
 use super::{Client, Destination, UpstreamStream, body::Body, client::Response};
 use crate::{
     blocking,
-    config::ProviderSettings,
+    config::{FieldChanges, ProviderSettings},
     store::{MemoryBudget, MemoryPermit, unix_time},
     types::{Failure, Repair, Scope, Verdict},
     wire::{self, Accepted, AnswerOptions, Outgoing, Recipient, Request, StreamReader, protocol},
@@ -25,6 +25,8 @@ pub(crate) struct UpstreamRequest {
     pub role: Role,
     /// The repairs that earlier attempts of this request have called for at this provider.
     pub repairs: Vec<Repair>,
+    /// The target's own `set` and `drop`.
+    pub fields: Option<Arc<FieldChanges>>,
     pub forwarded: Forwarded,
 }
 
@@ -80,12 +82,13 @@ struct Encoding {
     model: Arc<str>,
     role: Role,
     repairs: Vec<Repair>,
+    fields: Option<Arc<FieldChanges>>,
 }
 
 impl UpstreamRequest {
     /// Sends it. `memory` counts the reply's bytes while they are read.
     pub async fn send(self, client: Rc<Client>, memory: MemoryPermit, now: Instant) -> Result<FirstResponse, Failure> {
-        let Self { request, model, role, repairs: new_repairs, forwarded } = self;
+        let Self { request, model, role, repairs: new_repairs, fields, forwarded } = self;
         let mut repairs = client.connector.repairs.of(&model, now);
         repairs.extend_from_slice(&new_repairs);
         let size = request.size();
@@ -94,7 +97,7 @@ impl UpstreamRequest {
         if !client.connector.provider.speaks(request.api) && !translation_memory.grow(size) {
             return Err(MemoryBudget::no_room_for_translation());
         }
-        let encoding = Encoding { request, provider: client.connector.provider.clone(), model, role, repairs };
+        let encoding = Encoding { request, provider: client.connector.provider.clone(), model, role, repairs, fields };
         let (outgoing, encoding) =
             blocking::run_sized(size, move || (Outgoing::new(&encoding.request, &encoding.recipient()), encoding))
                 .await;
@@ -127,6 +130,7 @@ impl Encoding {
             is_stand_in,
             owns_unsealed,
             repairs: self.repairs.clone(),
+            fields: self.fields.as_deref(),
         }
     }
 
@@ -181,7 +185,7 @@ impl Encoding {
             }
         }
         // A provider ought to know every model that its settings list.
-        if failure.scope == Scope::UnknownModel && !self.provider.models.is_empty() {
+        if failure.scope == Scope::UnknownModel && self.provider.models.listed.contains(&self.model) {
             failure.scope = Scope::Model;
         }
         failure.left_out = outgoing.left_out.0;

@@ -76,12 +76,9 @@ pub(super) fn print(input: &Input, config: Config) -> Result<(), CommandError> {
 }
 
 fn first_choice(settings: &Settings, request: &Request) -> Result<(usize, Arc<str>), Error> {
-    let able = settings.providers.iter().enumerate().filter(|(_, provider)| provider.api_for(request.api).is_some());
-    let serving = able.filter_map(|(index, provider)| {
-        let model = provider.models.get(&request.model).or(provider.models.is_empty().then_some(&request.model))?;
-        Some((provider.priority, index, model.clone()))
-    });
-    let (_, index, model) =
-        serving.min().ok_or_else(|| Error::invalid(format!("no provider serves the model `{}`", request.model)))?;
-    Ok((index, model))
+    let targets = settings.routes.get(&request.model).into_iter().flatten();
+    let able = targets.filter(|target| settings.providers[target.provider].api_for(request.api).is_some());
+    let first = able.min_by_key(|target| target.priority);
+    let first = first.ok_or_else(|| Error::invalid(format!("no provider serves the model `{}`", request.model)))?;
+    Ok((first.provider, first.model.clone().unwrap_or_else(|| request.model.clone())))
 }

@@ -4,20 +4,24 @@ use std::time::Instant;
 
 use crate::{
     config::Limits,
-    policy::provider::limiter::{Limiter, Load},
+    policy::provider::{
+        TokenKind, Tokens,
+        limiter::{Limiter, Load},
+    },
 };
 
-/// One `rpm` or one `tpm`, of an account or of a model.
+/// One limit per minute, of an account or of a model.
 #[derive(Clone, Debug)]
 pub(super) struct SharedLimit {
     pub key: String,
     pub limit: u64,
-    pub counts_calls: bool,
+    /// `None` if it counts calls.
+    pub tokens: Option<TokenKind>,
 }
 
 impl SharedLimit {
-    pub fn amount(&self, tokens: u64) -> u64 {
-        if self.counts_calls { 1 } else { tokens }
+    pub fn amount(&self, tokens: Tokens) -> u64 {
+        self.tokens.map_or(1, |kind| tokens.of(kind))
     }
 }
 
@@ -31,11 +35,14 @@ pub(super) struct Share {
 impl Share {
     /// One of `parts` equal shares, which starts with its part of what all had `used`, oldest first.
     pub fn new(limit: &SharedLimit, parts: u64, used: &[(Instant, u64)], now: Instant) -> Self {
-        let limits = if limit.counts_calls {
-            Limits { rpm: Some(limit.limit), ..Limits::default() }
-        } else {
-            Limits { tpm: Some(limit.limit), ..Limits::default() }
+        let mut limits = Limits::default();
+        let setting = match limit.tokens {
+            None => &mut limits.rpm,
+            Some(TokenKind::All) => &mut limits.tpm,
+            Some(TokenKind::Input) => &mut limits.input_tpm,
+            Some(TokenKind::Output) => &mut limits.output_tpm,
         };
+        *setting = Some(limit.limit);
         let mut limiter = Limiter::share_of(&limits, parts);
         let mut all = 0;
         let mut own = 0;
@@ -51,16 +58,16 @@ impl Share {
         Self { limiter, last }
     }
 
-    pub fn start_at(&self, tokens: u64, now: Instant) -> Instant {
+    pub fn start_at(&self, tokens: Tokens, now: Instant) -> Instant {
         self.limiter.start_at(Load::default(), tokens, now.max(self.last))
     }
 
-    pub fn reserve(&mut self, tokens: u64, start: Instant) {
+    pub fn reserve(&mut self, tokens: Tokens, start: Instant) {
         self.limiter.reserve(tokens, start);
         self.last = start;
     }
 
-    pub fn settle(&mut self, reserved: u64, start: Instant, used: Option<u64>, now: Instant) {
+    pub fn settle(&mut self, reserved: Tokens, start: Instant, used: Option<Tokens>, now: Instant) {
         self.limiter.settle(reserved, start, used, now.max(self.last));
     }
 }

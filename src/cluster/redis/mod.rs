@@ -21,7 +21,7 @@ pub(crate) use self::{
 use super::{QuotaRequest, SharedCooldown, SharedSpend};
 use crate::{
     config::{Config, ConfigError, Settings},
-    policy::Refusal,
+    policy::{Refusal, provider::Tokens},
     store::RemoteCopies,
     types::{RedisStatus, Usd},
 };
@@ -92,7 +92,7 @@ impl Cluster {
     }
 
     /// Counts an attempt that was sent without a reservation, as a probe is.
-    pub fn count_unreserved(&self, provider: usize, model: &str, tokens: u64) {
+    pub fn count_unreserved(&self, provider: usize, model: &str, tokens: Tokens) {
         if let Some(quota) = self.quota() {
             quota.count_unreserved(provider, model, tokens);
         }

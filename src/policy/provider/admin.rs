@@ -40,20 +40,25 @@ impl<W, R> ProviderState<W, R> {
         self.settings = settings;
         self.provider = provider;
         let detects_hangs = self.detects_hangs();
+        let counting = self.counting();
         self.control.reconfigure(&self.settings.config, &self.provider.limits);
         for (name, model) in &mut self.models {
             let limits = self.provider.model_limits.get(&**name);
             model.control.reconfigure(&self.settings.config, limits.unwrap_or(&Default::default()));
             model.is_listed = self.provider.lists(name);
+            model.counting = counting;
             if !detects_hangs {
                 model.hangs.stop(now);
             }
         }
-        self.models.retain(|_, model| !model.may_be_forgotten() || self.provider.models.is_empty());
+        self.models.retain(|_, model| !model.may_be_forgotten() || self.provider.models.takes_unlisted);
         // A model that has left the settings cannot show that the provider is back.
-        if self.probe_model.as_ref().is_some_and(|name| !self.provider.models.is_empty() && !self.provider.lists(name))
+        if self
+            .probe_model
+            .as_ref()
+            .is_some_and(|name| !self.provider.models.takes_unlisted && !self.provider.lists(name))
         {
-            self.probe_model = self.provider.models.values().next().cloned();
+            self.probe_model = self.provider.models.listed.first().cloned();
         }
         self.add_listed_models(now);
     }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use super::{
-    Report,
+    Report, Tokens,
     breaker::{Breaker, Generation, OutageCause},
     cooldown::Cooldown,
     limiter::{Limiter, Load},
@@ -76,7 +76,7 @@ impl AdmissionControl {
     }
 
     /// When the cooldown and the rate limits let an attempt of `tokens` start, after `ahead` has gone first.
-    pub fn start_at(&self, ahead: Load, tokens: u64, now: Instant) -> Instant {
+    pub fn start_at(&self, ahead: Load, tokens: Tokens, now: Instant) -> Instant {
         self.limiter.start_at(ahead, tokens, self.cooldown.until(now).unwrap_or(now))
     }
 
@@ -90,14 +90,14 @@ impl AdmissionControl {
     }
 
     pub fn acquire(&mut self, grant: &Grant) {
-        self.limiter.reserve(grant.reserved.total_tokens(), grant.issued);
+        self.limiter.reserve(grant.tokens, grant.issued);
         if !grant.is_probe() {
             self.in_flight += 1;
         }
     }
 
     pub fn release(&mut self, grant: &Grant, report: &Report, now: Instant) {
-        self.limiter.settle(grant.reserved.total_tokens(), grant.issued, report.used_tokens(), now);
+        self.limiter.settle(grant.tokens, grant.issued, report.used_tokens(grant), now);
         if grant.is_probe() {
             return;
         }

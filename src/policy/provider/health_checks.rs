@@ -86,6 +86,7 @@ impl<W, R> ProviderState<W, R> {
 
     fn check_model(&mut self, name: &Arc<str>, actions: &mut Vec<Action<W, R>>, now: Instant) {
         let has_probes = self.config().health.probe;
+        let standby_interval = self.provider.standby_interval.filter(|_| has_probes && !self.control.is_drained);
         let is_probe_model = self.probe_model.as_ref() == Some(name);
         // A removed provider is probed only for the sake of attempts that still run there.
         let Some(model) = self.models.get_mut(name).filter(|model| !self.is_retired || model.control.in_flight > 0)
@@ -107,14 +108,18 @@ impl<W, R> ProviderState<W, R> {
         }
 
         let room_at = |provider: &AdmissionControl, model: &ModelState<W, R>| {
-            let start = |control: &AdmissionControl| control.start_at(Load::default(), PROBE_USAGE.total_tokens(), now);
+            let start =
+                |control: &AdmissionControl| control.start_at(Load::default(), model.counting.used(&PROBE_USAGE), now);
             if has_probes { start(provider).max(start(&model.control)) } else { now }
         };
         // While the provider's own breaker is open, one model is probed for all.
         let recovery_probe_at = |provider: &AdmissionControl, model: &ModelState<W, R>| match provider.breaker.outage()
         {
             Some(outage) => is_probe_model.then_some(outage.next_probe),
-            None => model.control.breaker.outage().map(|outage| outage.next_probe).or(model.probe_due_at),
+            None => match model.control.breaker.outage() {
+                Some(outage) => Some(outage.next_probe),
+                None => model.probe_due_at.or(model.standby_probe_at(standby_interval)),
+            },
         };
         if room_at(&self.control, model) <= now {
             let is_recovery_due = recovery_probe_at(&self.control, model).is_some_and(|due| due <= now);
@@ -125,6 +130,7 @@ impl<W, R> ProviderState<W, R> {
             }
             if has_probes && (is_recovery_due || model.hangs.probe_at().is_some_and(|due| due <= now)) {
                 self.grants += 1;
+                model.last_checked = now;
                 actions.push(Action::Probe(grant_probe(self.grants, name, &mut self.control, model, now)));
             }
         }
@@ -153,6 +159,8 @@ fn grant_probe<W, R>(
         last_activity: model.hangs.last_activity.clone(),
         id,
         concurrency: 0,
+        tokens: model.counting.used(&PROBE_USAGE),
+        counting: model.counting,
         usual_output: model.usual_output,
         counts_for_breaker: true,
         provider_generation: provider.breaker.generation(),

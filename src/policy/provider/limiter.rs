@@ -1,4 +1,4 @@
-//! `rpm`, `tpm` and `max_concurrent`.
+//! `rpm`, the limits on tokens, and `max_concurrent`.
 //!
 //! A sliding window keeps the promise "never more in any minute". A token bucket also paces the calls, because
 //! providers enforce a minute's limit in slices of a second or so.
@@ -9,6 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::{TokenKind, Tokens};
 use crate::config::Limits;
 
 /// Amounts this close in time share an entry, which bounds a window's size.
@@ -20,7 +21,7 @@ const WINDOW: Duration = Duration::from_millis(60_500);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Load {
     pub calls: u64,
-    pub tokens: u64,
+    pub tokens: Tokens,
 }
 
 impl Add for Load {
@@ -130,8 +131,14 @@ impl TokenBucket {
 #[derive(Debug)]
 pub(crate) struct Limiter {
     calls: Option<(Window, TokenBucket)>,
-    tokens: Option<Window>,
+    tokens: Vec<(TokenKind, Window)>,
     max_concurrent: Option<u64>,
+}
+
+pub(crate) fn token_limits(limits: &Limits) -> impl Iterator<Item = (TokenKind, u64)> {
+    let all =
+        [(TokenKind::All, limits.tpm), (TokenKind::Input, limits.input_tpm), (TokenKind::Output, limits.output_tpm)];
+    all.into_iter().filter_map(|(kind, limit)| Some((kind, limit?)))
 }
 
 impl Limiter {
@@ -139,17 +146,19 @@ impl Limiter {
         Self::share_of(limits, 1)
     }
 
-    /// One of `parts` equal shares of `rpm` and `tpm`.
+    /// One of `parts` equal shares of the limits per minute.
     pub fn share_of(limits: &Limits, parts: u64) -> Self {
         let window = |limit: u64| Window::new((limit / parts).max(1));
         let calls = limits.rpm.map(|rpm| (window(rpm), TokenBucket::new(rpm, parts.min(10_000) as u32)));
-        Self { calls, tokens: limits.tpm.map(window), max_concurrent: limits.max_concurrent }
+        let tokens = token_limits(limits).map(|(kind, limit)| (kind, window(limit))).collect();
+        Self { calls, tokens, max_concurrent: limits.max_concurrent }
     }
 
     /// Adds calls or tokens that were used elsewhere, oldest first, to each window that it has.
     #[cfg(feature = "redis")]
     pub fn remember(&mut self, amount: u64, at: Instant) {
-        for window in self.calls.iter_mut().map(|(window, _)| window).chain(&mut self.tokens) {
+        let of_tokens = self.tokens.iter_mut().map(|(_, window)| window);
+        for window in self.calls.iter_mut().map(|(window, _)| window).chain(of_tokens) {
             window.add(amount, at);
         }
     }
@@ -161,12 +170,14 @@ impl Limiter {
             *window = Window { limit: window.limit, ..used };
             pace.full_at = paced.full_at;
         }
-        if let (Some(window), Some(used)) = (&mut self.tokens, old.tokens) {
-            *window = Window { limit: window.limit, ..used };
+        for (old_kind, used) in old.tokens {
+            if let Some((_, window)) = self.tokens.iter_mut().find(|(kind, _)| *kind == old_kind) {
+                *window = Window { limit: window.limit, ..used };
+            }
         }
     }
 
-    /// The calls and the tokens that the last minute leaves.
+    /// The calls and the tokens that the last minute leaves, the tokens by their tightest limit.
     pub fn left(&self, now: Instant) -> (Option<u64>, Option<u64>) {
         let left = |window: &Window| {
             window.limit.saturating_sub(
@@ -178,16 +189,19 @@ impl Limiter {
                     .sum(),
             )
         };
-        (self.calls.as_ref().map(|(window, _)| left(window)), self.tokens.as_ref().map(left))
+        (self.calls.as_ref().map(|(window, _)| left(window)), self.tokens.iter().map(|(_, window)| left(window)).min())
     }
 
     /// When a call of `tokens` may start, after `ahead` has gone first.
-    pub fn start_at(&self, ahead: Load, tokens: u64, now: Instant) -> Instant {
+    pub fn start_at(&self, ahead: Load, tokens: Tokens, now: Instant) -> Instant {
         let paced = |share: f64| {
             self.calls.as_ref().map_or(now, |(_, pace)| pace.fits_at((ahead.calls as f64 * share) as u64, now))
         };
         let by_calls = self.calls.iter().map(|(window, _)| window.fits_at(ahead.calls, 1, now, paced));
-        let by_tokens = self.tokens.iter().map(|window| window.fits_at(ahead.tokens, tokens, now, paced));
+        let by_tokens = self
+            .tokens
+            .iter()
+            .map(|(kind, window)| window.fits_at(ahead.tokens.of(*kind), tokens.of(*kind), now, paced));
         by_calls.chain(by_tokens).fold(paced(1.0), Instant::max)
     }
 
@@ -195,26 +209,30 @@ impl Limiter {
         self.max_concurrent.is_some_and(|max| calls >= max)
     }
 
-    pub fn reserve(&mut self, tokens: u64, now: Instant) {
+    pub fn reserve(&mut self, tokens: Tokens, now: Instant) {
         if let Some((window, pace)) = &mut self.calls {
             window.add(1, now);
             pace.take(now);
         }
-        if let Some(window) = &mut self.tokens {
-            window.add(tokens, now);
+        for (kind, window) in &mut self.tokens {
+            window.add(tokens.of(*kind), now);
         }
     }
 
     /// Replaces a reservation by what was `used`, which is `None` if the call was never made.
-    pub fn settle(&mut self, reserved: u64, reserved_at: Instant, used: Option<u64>, now: Instant) {
+    pub fn settle(&mut self, reserved: Tokens, reserved_at: Instant, used: Option<Tokens>, now: Instant) {
         if let (Some((window, pace)), None) = (&mut self.calls, used) {
             window.refund(1, reserved_at);
             pace.give_back();
         }
-        match (&mut self.tokens, used.unwrap_or(0)) {
-            (Some(window), used) if used > reserved => window.add((used - reserved).min(window.limit), now),
-            (Some(window), used) => window.refund(reserved - used, reserved_at),
-            (None, _) => {}
+        for (kind, window) in &mut self.tokens {
+            let reserved = reserved.of(*kind);
+            let used = used.unwrap_or_default().of(*kind);
+            if used > reserved {
+                window.add((used - reserved).min(window.limit), now);
+            } else {
+                window.refund(reserved - used, reserved_at);
+            }
         }
     }
 }
@@ -227,7 +245,11 @@ mod tests {
     use crate::policy::{epoch, seeded};
 
     fn limiter(rpm: Option<u64>, tpm: Option<u64>) -> Limiter {
-        Limiter::new(&Limits { rpm, tpm, max_concurrent: None })
+        Limiter::new(&Limits { rpm, tpm, ..Limits::default() })
+    }
+
+    fn input(input: u64) -> Tokens {
+        Tokens { input, output: 0 }
     }
 
     #[test]
@@ -236,11 +258,11 @@ mod tests {
             let now = epoch();
             let mut limiter = limiter(Some(rpm), None);
             for _ in 0..burst {
-                assert_eq!(limiter.start_at(Load::default(), 0, now), now);
-                limiter.reserve(0, now);
+                assert_eq!(limiter.start_at(Load::default(), input(0), now), now);
+                limiter.reserve(input(0), now);
             }
             let next = if rpm < 10 { WINDOW } else { Duration::from_secs(60) / rpm as u32 };
-            assert_eq!(limiter.start_at(Load::default(), 0, now), now + next);
+            assert_eq!(limiter.start_at(Load::default(), input(0), now), now + next);
         }
     }
 
@@ -248,20 +270,20 @@ mod tests {
     fn a_reservation_above_the_limit_runs_alone() {
         let now = epoch();
         let mut limiter = limiter(None, Some(1000));
-        assert_eq!(limiter.start_at(Load::default(), 5000, now), now);
-        limiter.reserve(1, now);
-        assert_eq!(limiter.start_at(Load::default(), 5000, now), now + WINDOW);
-        limiter.reserve(5000, now + WINDOW);
-        assert_eq!(limiter.start_at(Load::default(), 1, now + WINDOW), now + WINDOW * 2);
+        assert_eq!(limiter.start_at(Load::default(), input(5000), now), now);
+        limiter.reserve(input(1), now);
+        assert_eq!(limiter.start_at(Load::default(), input(5000), now), now + WINDOW);
+        limiter.reserve(input(5000), now + WINDOW);
+        assert_eq!(limiter.start_at(Load::default(), input(1), now + WINDOW), now + WINDOW * 2);
     }
 
     #[test]
     fn an_overrun_is_charged() {
         let now = epoch();
         let mut limiter = limiter(None, Some(1000));
-        limiter.reserve(100, now);
-        limiter.settle(100, now, Some(950), now);
-        assert_eq!([50, 51].map(|tokens| limiter.start_at(Load::default(), tokens, now)), [now, now + WINDOW]);
+        limiter.reserve(input(100), now);
+        limiter.settle(input(100), now, Some(input(950)), now);
+        assert_eq!([50, 51].map(|tokens| limiter.start_at(Load::default(), input(tokens), now)), [now, now + WINDOW]);
     }
 
     proptest! {
@@ -281,17 +303,17 @@ mod tests {
                 now += Duration::from_millis(pause);
                 if step < 2 || running.is_empty() {
                     // Half of the arrivals wait for the time that the limiter names, which must then hold.
-                    let start = limiter.start_at(Load::default(), tokens, now);
+                    let start = limiter.start_at(Load::default(), input(tokens), now);
                     if start == now || step == 0 {
                         now = start;
-                        prop_assert_eq!(limiter.start_at(Load::default(), tokens, now), now);
-                        limiter.reserve(tokens, now);
+                        prop_assert_eq!(limiter.start_at(Load::default(), input(tokens), now), now);
+                        limiter.reserve(input(tokens), now);
                         running.push((now, tokens));
                     }
                 } else {
                     let (at, reserved) = running.swap_remove(which.index(running.len()));
                     let used = (step == 2).then_some(tokens.min(reserved));
-                    limiter.settle(reserved, at, used, now);
+                    limiter.settle(input(reserved), at, used.map(input), now);
                     made.extend(used.map(|used| (at, used)));
                 }
             }
@@ -300,7 +322,7 @@ mod tests {
                 let minute: Vec<_> = made.iter().filter(|(at, _)| (*start..=*start + Duration::from_secs(60)).contains(at)).collect();
                 prop_assert!(minute.len() as u64 <= rpm && minute.iter().map(|(_, tokens)| tokens).sum::<u64>() <= tpm);
             }
-            let window = limiter.tokens.unwrap();
+            let (_, window) = &limiter.tokens[0];
             let remembered = made.iter().filter(|(at, _)| window.slots.front().is_some_and(|(oldest, _)| at >= oldest));
             prop_assert_eq!(window.used, remembered.map(|(_, tokens)| tokens).sum::<u64>());
         }

@@ -27,6 +27,7 @@ mod output;
 mod queue;
 mod stats;
 mod status;
+mod tokens;
 
 use std::{
     collections::BTreeMap,
@@ -42,11 +43,12 @@ pub(crate) use self::{
     outcomes::{FirstContent, Report},
     output::{DEFAULT_OUTPUT_TOKENS, UsualOutput},
     status::HealthSnapshot,
+    tokens::{Counting, TokenKind, Tokens},
 };
 use super::{AdmissionRequest, Grant, QueuePosition, RaceReason, Refusal};
 use crate::{
     config::{Config, Limits, ProviderSettings, Settings},
-    types::Usage,
+    types::{Protocol, Usage},
 };
 
 /// Callers choose the names of unlisted models, so their number and their lifetime are bounded.
@@ -100,6 +102,10 @@ impl<W, R> ProviderState<W, R> {
         &self.settings.config
     }
 
+    fn counting(&self) -> Counting {
+        if self.provider.preset.protocol == Protocol::Anthropic { Counting::Anthropic } else { Counting::Standard }
+    }
+
     pub fn in_flight(&self) -> u64 {
         self.control.in_flight
     }
@@ -113,7 +119,7 @@ impl<W, R> ProviderState<W, R> {
     }
 
     fn add_listed_models(&mut self, now: Instant) {
-        for name in self.provider.clone().models.values() {
+        for name in &self.provider.clone().models.listed {
             self.add_model(name, now);
         }
         self.record_health(now);
@@ -125,7 +131,7 @@ impl<W, R> ProviderState<W, R> {
         if self.models.contains_key(name) {
             return;
         }
-        if self.models.len() >= self.provider.models.len() + MAX_UNLISTED {
+        if self.models.len() >= self.provider.models.listed.len() + MAX_UNLISTED {
             let idle = self.models.iter().filter(|(_, model)| model.may_be_forgotten());
             if let Some(oldest) = idle.min_by_key(|(_, model)| model.last_requested).map(|(name, _)| name.clone()) {
                 self.models.remove(&oldest);
@@ -134,12 +140,12 @@ impl<W, R> ProviderState<W, R> {
         let limits = self.provider.model_limits.get(&**name);
         let mut control = AdmissionControl::new(self.config(), limits.unwrap_or(&Limits::default()));
         control.stats.record_health(self.control.health(now), now);
-        let mut model = ModelState::new(control, now);
+        let mut model = ModelState::new(control, self.counting(), now);
         model.is_listed = self.provider.lists(name);
         self.models.insert(name.clone(), model);
     }
 
-    /// The tokens that `request` would reserve.
+    /// The usage for which `request` would reserve money.
     pub fn reservation(&mut self, request: &AdmissionRequest, now: Instant) -> Usage {
         self.add_model(&request.model, now);
         self.models[&request.model].reservation(request)
@@ -147,8 +153,9 @@ impl<W, R> ProviderState<W, R> {
 
     /// Answers `request` at once, or queues `waiter` if the request is willing to wait and waiting can help.
     pub fn admit(&mut self, request: AdmissionRequest, waiter: W, now: Instant) -> Option<Action<W, R>> {
-        let tokens = self.reservation(&request, now).total_tokens();
+        self.add_model(&request.model, now);
         let model = &self.models[&request.model];
+        let tokens = model.reserved_tokens(&request);
         let controls = [
             (&self.control, self.load_ahead_of(&request, now)),
             (&model.control, model.queue.ahead_of(request.position)),
@@ -197,6 +204,8 @@ impl<W, R> ProviderState<W, R> {
             model: request.model.clone(),
             purpose: request.terms.purpose,
             reserved: model.reservation(request),
+            tokens: model.reserved_tokens(request),
+            counting: model.counting,
             usual_output: model.usual_output,
             issued: now,
             last_activity: model.hangs.last_activity.clone(),
@@ -230,7 +239,7 @@ impl<W, R> ProviderState<W, R> {
 
     /// Applies a cooldown that another process was given.
     pub fn cool_down(&mut self, model: &Arc<str>, until: Instant, now: Instant) {
-        if self.provider.models.is_empty() {
+        if self.provider.models.takes_unlisted {
             self.add_model(model, now);
         }
         if let Some(model) = self.models.get_mut(model) {

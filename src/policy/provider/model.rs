@@ -1,10 +1,10 @@
 //! What a provider keeps for each of its models.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{
-    UsualOutput, adaptive_limit::AdaptiveLimit, admission_control::AdmissionControl, hangs::HangDetector,
-    limiter::Load, queue::Queue,
+    Counting, Tokens, UsualOutput, adaptive_limit::AdaptiveLimit, admission_control::AdmissionControl,
+    hangs::HangDetector, limiter::Load, queue::Queue,
 };
 use crate::{
     policy::{AdmissionRequest, Need, Refusal},
@@ -22,6 +22,8 @@ pub(super) struct ModelState<W, R> {
     pub last_requested: Option<Instant>,
     /// When a request or a probe last succeeded.
     pub last_success: Option<Instant>,
+    /// When it was added or last probed.
+    pub last_checked: Instant,
     /// Requests in a row that it rejected and another provider accepted.
     pub overruled: u32,
     pub probes_in_flight: u32,
@@ -32,10 +34,11 @@ pub(super) struct ModelState<W, R> {
     /// Whether it gives embeddings and not answers, once a success has shown which.
     embeds: Option<bool>,
     pub usual_output: UsualOutput,
+    pub counting: Counting,
 }
 
 impl<W, R> ModelState<W, R> {
-    pub fn new(control: AdmissionControl, now: Instant) -> Self {
+    pub fn new(control: AdmissionControl, counting: Counting, now: Instant) -> Self {
         Self {
             control,
             capacity: AdaptiveLimit::default(),
@@ -44,17 +47,23 @@ impl<W, R> ModelState<W, R> {
             is_listed: false,
             last_requested: None,
             last_success: None,
+            last_checked: now,
             overruled: 0,
             probes_in_flight: 0,
             probe_due_at: None,
             apis: Vec::new(),
             embeds: None,
             usual_output: UsualOutput::default(),
+            counting,
         }
     }
 
     pub fn reservation(&self, request: &AdmissionRequest) -> Usage {
         Usage::new(request.input_tokens, request.output_cap.unwrap_or(self.usual_output.tokens))
+    }
+
+    pub fn reserved_tokens(&self, request: &AdmissionRequest) -> Tokens {
+        self.counting.reserved(&self.reservation(request), self.usual_output.tokens)
     }
 
     pub fn record_request(&mut self, request: &AdmissionRequest, now: Instant) {
@@ -88,6 +97,12 @@ impl<W, R> ModelState<W, R> {
         api
     }
 
+    /// When to probe it, if it has no success for `interval`.
+    pub fn standby_probe_at(&self, interval: Option<Duration>) -> Option<Instant> {
+        let since = self.last_success.map_or(self.last_checked, |success| success.max(self.last_checked));
+        interval.filter(|_| self.is_listed).map(|interval| since + interval)
+    }
+
     pub fn may_be_forgotten(&self) -> bool {
         !self.is_listed && self.control.in_flight == 0 && self.queue.len() == 0
     }
@@ -110,7 +125,7 @@ impl<W, R> ModelState<W, R> {
         if self.hangs.steers_away(&request.terms, now) {
             return Some(Refusal::Slow);
         }
-        let tokens = self.reservation(request).total_tokens();
+        let tokens = self.reserved_tokens(request);
         let start = controls.iter().map(|(control, ahead)| control.start_at(*ahead, tokens, now)).max()?;
         if controls.iter().any(|(control, _)| control.cooldown.until(now).is_some()) {
             Some(Refusal::Cooldown(start))

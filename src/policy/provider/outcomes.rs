@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    ProviderState,
+    ProviderState, Tokens,
     admission_control::AdmissionControl,
     breaker::{Generation, OutageCause},
     hangs::ProbeResult,
@@ -55,10 +55,10 @@ impl Report {
         }
     }
 
-    /// The tokens that count toward `tpm`; `None` if the provider never got the request.
-    pub fn used_tokens(&self) -> Option<u64> {
+    /// The tokens that count toward the limits; `None` if the provider never got the request.
+    pub fn used_tokens(&self, grant: &Grant) -> Option<Tokens> {
         let was_sent = self.failure.as_ref().is_none_or(|failure| failure.delivery != Delivery::Unsent);
-        was_sent.then(|| self.usage.total_tokens())
+        was_sent.then(|| grant.counting.used(&self.usage))
     }
 }
 
@@ -66,11 +66,9 @@ impl Report {
 ///
 /// In an outage those fail too. So the last of them count as faults, and are enough to open the breaker.
 fn is_overload(failure: &Failure, running: u64, config: &Config) -> bool {
-    let is_turned_away = matches!(failure.status, Some(503 | 529)) || failure.delivery == Delivery::Unsent;
     match failure.verdict {
         Verdict::Throttled => running > 0,
-        Verdict::Fault => is_turned_away && !failure.is_local() && running >= config.breaker.failure_threshold.into(),
-        _ => false,
+        _ => failure.may_be_overload() && running >= config.breaker.failure_threshold.into(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::limiter::Load;
+use super::{Tokens, limiter::Load};
 use crate::policy::{AdmissionRequest, QueuePosition};
 
 /// Waiters in order of class, then arrival. `W` is the way to answer one.
@@ -42,7 +42,7 @@ impl<W> Queue<W> {
         }
     }
 
-    pub fn push(&mut self, request: AdmissionRequest, tokens: u64, waiter: W) {
+    pub fn push(&mut self, request: AdmissionRequest, tokens: Tokens, waiter: W) {
         let position = request.position;
         let load = Load { calls: 1, tokens };
         self.remove(position);

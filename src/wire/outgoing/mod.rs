@@ -163,10 +163,12 @@ impl Outgoing {
             draft.edits.push(("stream_options", Some(own.map_or(r#"{"include_usage":true}"#.into(), Bytes::from))));
         }
         repair::apply(&mut draft, &to.repairs)?;
-        if api != Api::Embeddings {
-            draft.edits.extend(to.provider.set.iter().map(|(name, value)| (&**name, Some(value.clone()))));
+        for fields in [Some(&to.provider.fields), to.fields].into_iter().flatten() {
+            if api != Api::Embeddings {
+                draft.edits.extend(fields.set.iter().map(|(name, value)| (&**name, Some(value.clone()))));
+            }
+            fields.drop.iter().for_each(|name| draft.leave_out(name));
         }
-        to.provider.drop.iter().for_each(|name| draft.leave_out(name));
         Ok(Self {
             api,
             is_compaction: request.is_compaction && !is_translated,

@@ -1,7 +1,7 @@
 //! What is known about the provider that a request goes to, and the choice of its endpoint.
 
 use crate::{
-    config::{Preset, ProviderSettings, ResponsesSupport, ToolIds, TurnOrder},
+    config::{FieldChanges, Preset, ProviderSettings, ResponsesSupport, ToolIds, TurnOrder},
     types::{Api, Repair},
     wire::{
         Request,
@@ -21,6 +21,8 @@ pub(crate) struct Recipient<'a> {
     pub owns_unsealed: bool,
     /// Those that are remembered for the model, and those that this request has needed.
     pub repairs: Vec<Repair>,
+    /// The target's own `set` and `drop`.
+    pub fields: Option<&'a FieldChanges>,
 }
 
 /// How closely a translated request follows the caller's.
@@ -35,7 +37,7 @@ impl<'a> Recipient<'a> {
     /// A provider that the caller wrote the request for.
     #[cfg(any(test, fuzzing))]
     pub fn primary(provider: &'a ProviderSettings, model: &'a str) -> Self {
-        Self { provider, model, is_stand_in: false, owns_unsealed: true, repairs: Vec::new() }
+        Self { provider, model, is_stand_in: false, owns_unsealed: true, repairs: Vec::new(), fields: None }
     }
 
     pub(super) fn has(&self, repair: &Repair) -> bool {

@@ -24,6 +24,7 @@ async fn suite(redis: Option<&Redis>, is_stopped: bool) {
     let calls = set_up("calls", "rpm = 8", true).await;
     let of_model = set_up("model", "limits.m.rpm = 8", true).await;
     let tokens = set_up("tokens", "tpm = 4000", true).await;
+    let output = set_up("output", "output_tpm = 4000", true).await;
     let money = set_up("money", "daily_budget_usd = 0.1", true).await;
     let paced = set_up("paced", "rpm = 600", false).await;
     redis.filter(|_| is_stopped).inspect(|redis| redis.signal("STOP"));
@@ -38,6 +39,9 @@ async fn suite(redis: Option<&Redis>, is_stopped: bool) {
     let large = || hello().max_tokens(900);
     assert!(about(4).contains(&burst(&tokens.0, 12, large).await));
     eventually("unused tokens come back", async || burst(&tokens.0, 1, large).await == 1).await;
+
+    output.1.primary.set(Behaviour::healthy().delay(Duration::from_secs(1)));
+    assert!(about(4).contains(&burst(&output.0, 12, large).await));
 
     money.1.primary.set(Behaviour::healthy().usage(0, 1000).delay(Duration::from_secs(1)));
     // Without Redis a new router has a twentieth of the budget, which is less than one of these costs.

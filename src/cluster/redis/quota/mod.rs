@@ -23,7 +23,13 @@ use crate::{
     clock,
     cluster::{QuotaRequest, SharedSpend},
     config::{Limits, ProviderSettings, Settings},
-    policy::{BudgetKind, Refusal, provider::limiter::pace_of},
+    policy::{
+        BudgetKind, Refusal,
+        provider::{
+            TokenKind, Tokens,
+            limiter::{pace_of, token_limits},
+        },
+    },
     store::{lock, today, until_tomorrow},
     types::{RedisStatus, Usd},
 };
@@ -62,14 +68,17 @@ impl Quota {
     fn new(server: Arc<Server>, settings: &Settings) -> Self {
         let mut limits = Vec::new();
         let mut add = |name: String, configured: &Limits| {
-            let units = [("calls", configured.rpm), ("tokens", configured.tpm)].into_iter();
+            let calls = configured.rpm.map(|rpm| (None, rpm));
+            let tokens = token_limits(configured).map(|(kind, limit)| (Some(kind), limit));
             let first = limits.len();
-            limits.extend(units.filter_map(|(unit, limit)| {
-                Some(SharedLimit {
-                    key: server.key(&format!("{unit}:{name}")),
-                    limit: limit?,
-                    counts_calls: unit == "calls",
-                })
+            limits.extend(calls.into_iter().chain(tokens).map(|(tokens, limit)| {
+                let unit = match tokens {
+                    None => "calls",
+                    Some(TokenKind::All) => "tokens",
+                    Some(TokenKind::Input) => "input",
+                    Some(TokenKind::Output) => "output",
+                };
+                SharedLimit { key: server.key(&format!("{unit}:{name}")), limit, tokens }
             }));
             Vec::from_iter(first..limits.len())
         };
@@ -169,7 +178,7 @@ impl Quota {
         let provider = &self.providers[request.provider].provider;
         let want = |limit: &SharedLimit| {
             let usable = seen.usable(limit.limit);
-            let (interval, burst) = if limit.counts_calls { pace_of(usable) } else { (Duration::ZERO, 1) };
+            let (interval, burst) = if limit.tokens.is_none() { pace_of(usable) } else { (Duration::ZERO, 1) };
             json!({"limit": usable, "amount": limit.amount(request.tokens), "interval": interval.as_secs_f64() * 1e3, "burst": burst})
         };
         // Lua takes JSON's null for true, so what is absent is false.
@@ -272,7 +281,7 @@ impl Quota {
     }
 
     /// Counts a call that did not ask first, as a probe does not.
-    pub fn count_unreserved(&self, provider: usize, model: &str, tokens: u64) {
+    pub fn count_unreserved(&self, provider: usize, model: &str, tokens: Tokens) {
         let mut state = lock(&self.state);
         let now = state.on_redis_clock(clock::now());
         self.limits_of(provider, model)
@@ -320,11 +329,11 @@ pub(crate) struct QuotaLease {
     pub(super) start: Instant,
     start_millis: i64,
     /// The tokens that the call used; `None` if it was never made.
-    used: Option<u64>,
+    used: Option<Tokens>,
 }
 
 impl QuotaLease {
-    pub fn settle(mut self, used: Option<u64>) {
+    pub fn settle(mut self, used: Option<Tokens>) {
         self.used = used;
     }
 }
