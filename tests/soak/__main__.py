@@ -80,9 +80,9 @@ async def soak(rig: Rig, gauges: Gauges, seconds: float) -> None:
     if lacking := missing(book):
         book.fail("untested", ", ".join(lacking))
     # The gateway's own count also covers the callers who left.
-        if lost := rig.status["requests"]["lost"]:
+    if lost := rig.status["requests"]["lost"]:
         book.fail("lost", f"the gateway counts {lost} lost")
-await rig.stop_gateway()
+    await rig.stop_gateway()
 
 
 def note(book: Book, error: BaseException) -> None:

@@ -128,8 +128,8 @@ class Callers:
         if not self.book.judge(ask, text, is_whole=not heard.error):
             return "wrong"
         if heard.error:
-                        raise Broken(f"after {len(text)} characters came {heard.error}")
-if ask.stream and (heard.finishes != 1 or not heard.is_ended or heard.rest):
+            raise Broken(f"after {len(text)} characters came {heard.error}")
+        if ask.stream and (heard.finishes != 1 or not heard.is_ended or heard.rest):
             raise Broken(f"the stream did not end properly: {heard}")
         if heard.is_continued:
             self.book.count("seen", "continued stream")

@@ -90,7 +90,7 @@ def stream(api: str, name: str, model: str, pieces: list[str]) -> list[bytes]:
         ]
     else:
         begun = whole | {"status": "in_progress", "output": [], "usage": None}
-                item = whole["output"][0] | {"id": f"msg_{name}"}
+        item = whole["output"][0] | {"id": f"msg_{name}"}
         place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
         opening = [
             {"type": "response.created", "response": begun},
@@ -104,7 +104,7 @@ def stream(api: str, name: str, model: str, pieces: list[str]) -> list[bytes]:
         ]
         for number, data in enumerate([*opening, *middle, *ending]):
             data["sequence_number"] = number
-runs = [b"".join(event(api, data) for data in run) for run in (opening, *([one] for one in middle), ending)]
+    runs = [b"".join(event(api, data) for data in run) for run in (opening, *([one] for one in middle), ending)]
     return [*runs[:-1], runs[-1] + (b"data: [DONE]\n\n" if api == "chat" else b"")]
 
 

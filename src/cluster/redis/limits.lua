@@ -170,11 +170,11 @@ end
 
 -- Takes what one process has to tell, and answers with all that it would need to carry on alone.
 local function heartbeat()
-    local is_forgotten = redis.call("HSETNX", SPEND, "\nknown\n" .. request.process, 1) == 1
+  local is_forgotten = redis.call("HSETNX", SPEND, "\nknown\n" .. request.process, 1) == 1
   redis.call("PEXPIRE", SPEND, 2 * DAY)
   for _, spend in ipairs(request.spend) do
     if is_forgotten and spend.seen_by_all > 0 then
-restore_spend(spend)
+      restore_spend(spend)
     end
     state_spend(request.process, spend.provider, spend.committed)
   end
