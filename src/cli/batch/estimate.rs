@@ -13,7 +13,7 @@ use crate::{
     api::JobRequest,
     cli::{CommandError, terminal::table},
     config::Settings,
-    policy::provider::DEFAULT_OUTPUT_TOKENS,
+    policy::provider::output::DEFAULT_OUTPUT_TOKENS,
     store::Prices,
     types::format_duration,
     wire::Request,

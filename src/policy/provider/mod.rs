@@ -23,7 +23,7 @@ mod health_checks;
 pub(crate) mod limiter;
 mod model;
 mod outcomes;
-mod output;
+pub(crate) mod output;
 mod queue;
 mod stats;
 mod status;
@@ -41,7 +41,7 @@ pub(crate) use self::{
     daily_budget::{Allowance, BudgetLevel, Committed, DailyBudget, affordable_cap},
     hangs::{LastActivity, PROBE_TIMEOUT, RaceResult},
     outcomes::{FirstContent, Report},
-    output::{DEFAULT_OUTPUT_TOKENS, UsualOutput},
+    output::UsualOutput,
     status::HealthSnapshot,
     tokens::{Counting, TokenKind, Tokens},
 };

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Head;
 
 /// A mistaken value must not take a provider out for days.
-pub(super) const MAX_RETRY_AFTER: Duration = Duration::from_hours(1);
+pub(crate) const MAX_RETRY_AFTER: Duration = Duration::from_hours(1);
 /// For a spent quota whose reset is not given.
 const DEFAULT_COOLDOWN: Duration = Duration::from_secs(1);
 
