@@ -224,8 +224,10 @@ impl FailoverLoop {
         winner
     }
 
-    fn on_failure(&mut self, index: usize, failure: Failure) -> Cause {
+    fn on_failure(&mut self, index: usize, mut failure: Failure) -> Cause {
         let mut attempt = self.in_flight.remove(index);
+        failure.was_under_load =
+            attempt.permit.grant.concurrency > self.context.config().breaker.failure_threshold.into();
         // We are short of descriptors, so the other providers' idle connections go.
         if failure.is_local() {
             let own = self.context.target(&self.plan.candidates()[attempt.candidate]).provider_index;

@@ -129,8 +129,12 @@ fn one_world(seed: u64) {
                         continue;
                     }
                 };
-                // A first try at each further provider is outside `max_attempts`.
-                let counted = attempts.iter().filter(|attempt| attempt.verdict != Verdict::Abandoned);
+                // A first try at each further provider is outside `max_attempts`, and so may be a failure to connect.
+                let is_unsent = |attempt: &&crate::Attempt| {
+                    attempt.message.as_ref().is_some_and(|why| why.starts_with("could not connect"))
+                };
+                let counted =
+                    attempts.iter().filter(|attempt| attempt.verdict != Verdict::Abandoned && !is_unsent(attempt));
                 assert!(counted.count() < MAX_ATTEMPTS + count, "{context}");
                 told = told.map(|told| told + attempts.iter().filter_map(|attempt| attempt.cost.usd()).sum());
             }

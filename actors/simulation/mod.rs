@@ -58,6 +58,7 @@ fn settings(providers: &[&str], rest: &str) -> Config {
 struct Fake {
     script: Arc<Script>,
     refuses: Cell<bool>,
+    max_connections: Cell<usize>,
     disconnects: Arc<std::sync::atomic::AtomicUsize>,
 }
 
@@ -98,13 +99,15 @@ impl World {
         let fakes = Rc::new(NAMES.map(|name| Fake {
             script: Arc::new(Script::new(name)),
             refuses: Cell::new(false),
+            max_connections: Cell::new(usize::MAX),
             disconnects: Arc::default(),
         }));
         fakes.iter().for_each(|fake| fake.set(well()));
         let network = fakes.clone();
         in_memory::install(move |host| {
             let fake = &network[NAMES.iter().position(|name| *name == host).unwrap()];
-            if fake.refuses.get() {
+            // Each open connection holds the script, and so does the fake itself.
+            if fake.refuses.get() || Arc::strong_count(&fake.script) > fake.max_connections.get() {
                 return Err(io::ErrorKind::ConnectionRefused.into());
             }
             let (ours, theirs) = tokio::io::duplex(16 << 10);

@@ -108,3 +108,13 @@ fn errors_that_come_whatever_the_load_do_not_wear_the_limit_down() {
         });
     }
 }
+
+#[test]
+fn a_provider_that_limits_its_connections_serves_a_crowd() {
+    World::run(&["", ""], "", async |world, [a, b, _]| {
+        a.refuses.set(true);
+        b.max_connections.set(50);
+        b.set(well().delay(secs(2.0)));
+        assert_eq!(lost(&world.traffic(400, 0.001, |_| hello()).await), 0);
+    });
+}

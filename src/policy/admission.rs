@@ -95,7 +95,7 @@ pub(crate) struct Grant {
     /// Its number among this provider's grants.
     pub(super) id: u64,
     /// How many attempts its model was running, with this one.
-    pub(super) concurrency: u64,
+    pub concurrency: u64,
     pub(super) counts_for_breaker: bool,
     pub(super) provider_generation: Generation,
     pub(super) model_generation: Generation,

@@ -86,6 +86,8 @@ pub(crate) struct FailureDetails {
     pub retry_after: Option<Duration>,
     /// The provider said that asking it again is useless.
     pub is_final: bool,
+    /// Its model was running many other attempts when it began.
+    pub was_under_load: bool,
     /// The provider's error, for a caller who should get it as it came.
     pub body: Option<Bytes>,
     /// Set if the provider sent an error.
@@ -111,6 +113,7 @@ impl Failure {
             said: None,
             retry_after: None,
             is_final: false,
+            was_under_load: false,
             body: None,
             class: None,
             code: None,

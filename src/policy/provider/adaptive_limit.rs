@@ -15,7 +15,7 @@ const GROWTH_INTERVAL: Duration = Duration::from_secs(1);
 /// The limit is lifted after this many intervals without an overload error.
 const INTERVALS_TO_LIFT: u32 = 15;
 /// If passing the limit costs a cooldown, the limit is then held for this many times as long.
-const HOLD_FACTOR: u32 = 5;
+const HOLD_FACTOR: u32 = 8;
 /// A longer cooldown comes from a limit per minute, and says nothing of attempts at once.
 const MAX_COOLDOWN_TO_HOLD: Duration = Duration::from_secs(5);
 
@@ -156,6 +156,6 @@ mod tests {
         assert_eq!(allowed(&limit, now), Some(31));
         limit.on_overload(31, 30, Some(SECOND), now);
         (0..100).for_each(|_| limit.on_success(31, now + SECOND * 5));
-        assert_eq!([6, 7].map(|seconds| allowed(&limit, now + SECOND * seconds)), [Some(30), Some(31)]);
+        assert_eq!([9, 10].map(|seconds| allowed(&limit, now + SECOND * seconds)), [Some(30), Some(31)]);
     }
 }

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     config::{Config, OnLimit},
     policy::{Backup, Need, Refusal, Terms, backoff::backoff, provider::OutageCause},
-    types::{ErrorKind, Failure, Purpose, Verdict},
+    types::{Delivery, ErrorKind, Failure, Purpose, Verdict},
 };
 
 /// The time for a permit that is issued at the very end of a wait to arrive.
@@ -128,8 +128,10 @@ impl Retries {
             self.repairing = Some(index);
             return self.refund_attempt(index);
         }
-        // A shortage on our own machine is waited out as a limit is.
-        if failure.is_local() && at.now < self.wait_limit(at) {
+        // A shortage on our own machine is waited out as a limit is, and so is a provider's limit on connections.
+        let is_out_of_connections =
+            failure.was_under_load && failure.may_be_overload() && failure.delivery == Delivery::Unsent;
+        if (failure.is_local() || is_out_of_connections) && at.now < self.wait_limit(at) {
             self.refund_attempt(index);
         }
         // The retry budget keeps retries from swamping a provider. At one that has no room, its adaptive limit does.
