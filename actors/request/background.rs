@@ -21,7 +21,10 @@ const MAX_RUNNING_TIME: Duration = Duration::from_hours(2);
 pub(super) fn settle_at_end(router: Rc<RouterContext>, provider: usize, id: String, charge: DeferredCharge) {
     actix_rt::spawn(async move {
         let billing = final_billing(&router, provider, id).await;
-        charge.settle(billing);
+        // A shutdown books what is still reserved by itself.
+        if !router.shared.is_stopping() {
+            charge.settle(billing);
+        }
     });
 }
 
