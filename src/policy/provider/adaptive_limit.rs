@@ -68,21 +68,23 @@ impl AdaptiveLimit {
     /// The model has turned away an attempt that began as one of `concurrency`. It is `running` others, and may have
     /// asked for a `cooldown`.
     pub fn on_overload(&mut self, concurrency: u64, running: u64, cooldown: Option<Duration>, now: Instant) {
+        let known = self.current(now);
+        let is_at_limit = known.is_some_and(|limit| concurrency >= limit.attempts);
         // A lone error at a load that the model has carried before is chance, and must not wear the limit down.
         let is_repeated = std::mem::replace(&mut self.was_overloaded, true);
-        if concurrency <= self.proven && !is_repeated && cooldown.is_none() {
+        let is_chance = concurrency <= self.proven && !is_repeated;
+        if is_chance && cooldown.is_none() {
             return;
         }
-        self.proven = running;
-        if running == 0 || cooldown > Some(MAX_COOLDOWN_TO_HOLD) {
+        if running == 0 || cooldown > Some(MAX_COOLDOWN_TO_HOLD) || (is_chance && !is_at_limit) {
             self.limit = None;
             return;
         }
-        let known = self.current(now);
+        self.proven = running;
         let successes = known.map_or(0, |limit| limit.successes);
         let cooldown = cooldown.unwrap_or_default();
         // A first error may be a stray one. One that follows our own raising of the limit is not.
-        let hold = if successes > 0 { cooldown * HOLD_FACTOR } else { Duration::ZERO };
+        let hold = if is_at_limit && successes > 0 { cooldown * HOLD_FACTOR } else { Duration::ZERO };
         let held_until = known.map_or(now, |limit| limit.grows_from);
         let grows_from = held_until.max(now + cooldown + hold);
         self.limit = Some(Limit { attempts: running, grows_from, is_slow_start: false, successes });
@@ -145,6 +147,15 @@ mod tests {
         assert_eq!(allowed(&limit, now), Some(10));
         (1..=10).for_each(|concurrency| limit.on_success(concurrency, now));
         assert_eq!(allowed(&limit, now), Some(20));
+    }
+
+    #[test]
+    fn a_cooldown_at_a_usual_load_says_nothing_of_capacity() {
+        let now = epoch();
+        let mut limit = AdaptiveLimit::default();
+        limit.on_success(3, now);
+        limit.on_overload(3, 2, Some(SECOND), now);
+        assert_eq!(allowed(&limit, now), None);
     }
 
     #[test]
