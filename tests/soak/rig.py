@@ -35,6 +35,8 @@ budget = 0.1
 fresh_for = "1s"
 stale_for = "1h"
 max_size = "2MiB"
+[conversations]
+max_size = "2MiB"
 [budget]
 daily_usd = 100000
 per_request_usd = 100
