@@ -69,7 +69,8 @@ impl AdaptiveLimit {
     /// asked for a `cooldown`.
     pub fn on_overload(&mut self, concurrency: u64, running: u64, cooldown: Option<Duration>, now: Instant) {
         let known = self.current(now);
-        let is_at_limit = known.is_some_and(|limit| concurrency >= limit.attempts);
+        // Attempts that are sent together arrive in any order, so the error may strike one that began below the limit.
+        let is_at_limit = known.is_some_and(|limit| concurrency.max(running + 1) >= limit.attempts);
         // A lone error at a load that the model has carried before is chance, and must not wear the limit down.
         let is_repeated = std::mem::replace(&mut self.was_overloaded, true);
         let is_chance = concurrency <= self.proven && !is_repeated;
