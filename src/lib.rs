@@ -50,9 +50,9 @@ pub use api::{
 pub use config::{Config, ConfigError, ProviderConfig};
 pub use system::Understudy;
 pub use types::{
-    Attempt, BreakerState, Cached, Cost, CostReport, CostRow, Ending, Error, ErrorKind, Event, FinishReason, Health,
-    Incident, ModelStatus, Percentiles, Priority, ProviderStatus, Purpose, Race, RedisStatus, Requests, Slice, Status,
-    ToolCall, Totals, Usage, Usd, Verdict, Vitals,
+    Attempt, AuthHeaders, AuthRequest, Authorize, BoxError, BreakerState, Cached, Cost, CostReport, CostRow, Ending,
+    Error, ErrorKind, Event, FinishReason, Health, Incident, ModelStatus, Percentiles, Priority, ProviderStatus,
+    Purpose, Race, RedisStatus, Requests, Slice, Status, ToolCall, Totals, Usage, Usd, Verdict, Vitals,
 };
 #[cfg(feature = "redis")]
 pub use {

@@ -12,6 +12,7 @@ use crate::{
     actors::{catch_panic, request::locate},
     api::{Complete, CountTokens, Options, ReplyForm, StoredResponse, TokenCount},
     blocking,
+    config::Envelope,
     types::{Api, Error, ErrorKind, Failure, Health, Verdict, one_line},
     upstream::Destination,
     wire::{self, Object, Request, Stored, StoredTurn},
@@ -98,7 +99,8 @@ impl Router {
         let can_count = |index: &usize| {
             let target = &route.targets[*index];
             let is_up = self.unhealthy.health_of(target, &request.model) != Health::Unavailable;
-            is_up && request.api != Api::Chat && target.settings().speaks(request.api)
+            let has_endpoint = request.api != Api::Chat && target.settings().preset.envelope == Envelope::Plain;
+            is_up && has_endpoint && target.settings().speaks(request.api)
         };
         let counters = candidates.iter().map(|candidate| candidate.target).filter(can_count).collect();
         Ok((request, options, counters))

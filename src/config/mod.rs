@@ -1,5 +1,6 @@
 //! Settings, from TOML or built in code. `docs/settings.md` lists every one with its default.
 
+mod cloud;
 mod error;
 mod key;
 mod presets;
@@ -21,14 +22,15 @@ use std::{
 };
 
 pub use self::redis::Redis;
+pub(crate) use cloud::{Cloud, CloudSettings};
 pub use error::ConfigError;
 use error::SettingsText;
 pub(crate) use key::KeySource;
 #[cfg(feature = "cli")]
 pub(crate) use presets::PRESETS;
-pub(crate) use presets::{Feature, Preset, Reasoning, ResponsesSupport, ToolIds, TurnOrder};
+pub(crate) use presets::{Envelope, Feature, Preset, Reasoning, ResponsesSupport, ToolIds, TurnOrder};
 pub use provider::{Limits, OnLimit, ProviderConfig, ProviderTimeouts};
-pub(crate) use provider_settings::ProviderSettings;
+pub(crate) use provider_settings::{Credentials, ProviderSettings};
 pub(crate) use proxy::Proxy;
 pub use route::{RouteConfig, TargetConfig};
 pub(crate) use routes::{FieldChanges, Models, RouteMap, TargetSettings};

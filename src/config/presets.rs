@@ -1,19 +1,24 @@
 //! What is particular to each known vendor, as data. Any other OpenAI-compatible service needs only a URL.
 
-use super::BaseUrl;
+use super::{BaseUrl, Cloud};
 use crate::types::Protocol;
 
 #[derive(Debug)]
 pub(crate) struct Preset {
     pub name: &'static str,
-    /// Empty where it depends on the account.
+    /// Empty where it depends on the account. At AWS `REGION` is filled in. At Google Cloud it is the end of the path.
     pub url: &'static str,
     /// What a URL's host and port begin and end with, for this preset to be implied.
     pub hosts: &'static [(&'static str, &'static str)],
     pub key_env: Option<&'static str>,
+    /// The cloud whose usual credentials are used if that variable is not set.
+    pub cloud: Option<Cloud>,
     pub protocol: Protocol,
+    pub envelope: Envelope,
     /// The header for a key, if it is not `Authorization`.
     pub key_header: Option<&'static str>,
+    /// The same, for Messages.
+    pub messages_key_header: Option<&'static str>,
     /// A free GET that shows whether the provider can be reached.
     pub ping: Option<&'static str>,
     /// The fields that make a probe as cheap as the vendor allows.
@@ -45,7 +50,7 @@ pub(crate) struct Preset {
 impl Preset {
     /// Whether it is a hosted vendor, at which an idle model costs nothing and a probe next to nothing.
     pub fn is_billed_by_token(&self) -> bool {
-        !self.is_local && self.key_env.is_some()
+        self.key_env.is_some() || self.cloud.is_some()
     }
 
     /// Whether one of OpenAI's models reasons, going by its name; `None` for any other model.
@@ -64,11 +69,25 @@ impl Preset {
             "" => None,
             "azure" => Some("azure.ai.openai"),
             "gemini" => Some("gcp.gemini"),
-            "bedrock" => Some("aws.bedrock"),
+            "bedrock" | "bedrock-anthropic" => Some("aws.bedrock"),
+            "vertex-anthropic" | "vertex-gemini" => Some("gcp.vertex_ai"),
             "xai" => Some("x_ai"),
             name => Some(name),
         }
     }
+}
+
+/// Where a request names its model, its version of the API and whether it streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Envelope {
+    /// Where its protocol has them.
+    Plain,
+    /// Bedrock's `InvokeModel`.
+    BedrockInvoke,
+    /// Vertex's `rawPredict`.
+    VertexPredict,
+    /// As usual, but the model's name begins with its publisher.
+    VertexOpenAi,
 }
 
 /// Something that a request may need, and that changes its meaning if ignored.
@@ -129,8 +148,11 @@ pub(crate) const UNKNOWN: Preset = Preset {
     url: "",
     hosts: &[],
     key_env: None,
+    cloud: None,
     protocol: Protocol::OpenAi,
+    envelope: Envelope::Plain,
     key_header: None,
+    messages_key_header: Some("x-api-key"),
     ping: Some("/models"),
     // The lowest cap that reasoning models accept.
     probe: r#""max_tokens":16"#,
@@ -173,8 +195,55 @@ const COMPATIBLE: Preset = Preset {
     ..UNKNOWN
 };
 
-const LOCAL: Preset =
-    Preset { is_local: true, responses: ResponsesSupport::Basic, turn_order: TurnOrder::SystemFirst, ..COMPATIBLE };
+const LOCAL: Preset = Preset {
+    is_local: true,
+    messages_key_header: None,
+    responses: ResponsesSupport::Basic,
+    turn_order: TurnOrder::SystemFirst,
+    ..COMPATIBLE
+};
+
+/// Its dialect is that of the compatibility layer, for those who set `protocol = "openai"`.
+const ANTHROPIC: Preset = Preset {
+    name: "anthropic",
+    url: "https://api.anthropic.com/v1",
+    hosts: &[("api.anthropic.com", "")],
+    key_env: Some("ANTHROPIC_API_KEY"),
+    protocol: Protocol::Anthropic,
+    has_embeddings: false,
+    lacks: &[
+        Feature::Choices,
+        Feature::JsonMode,
+        Feature::JsonSchema,
+        Feature::Logprobs,
+        Feature::LogitBias,
+        Feature::Audio,
+        Feature::Files,
+    ],
+    tool_ids: ToolIds::WordCharacters,
+    ..COMPATIBLE
+};
+
+const GEMINI: Preset = Preset {
+    name: "gemini",
+    url: "https://generativelanguage.googleapis.com/v1beta/openai",
+    hosts: &[("generativelanguage.googleapis.com", "")],
+    key_env: Some("GEMINI_API_KEY"),
+    leaves_out: &[
+        "store",
+        "metadata",
+        "seed",
+        "frequency_penalty",
+        "prompt_cache_key",
+        "safety_identifier",
+        "verbosity",
+        "prediction",
+    ],
+    lacks: &[Feature::Logprobs, Feature::LogitBias],
+    signs_tool_calls: true,
+    turn_order: TurnOrder::SystemFirst,
+    ..COMPATIBLE
+};
 
 #[rustfmt::skip]
 pub(crate) const PRESETS: &[Preset] = &[
@@ -183,26 +252,11 @@ pub(crate) const PRESETS: &[Preset] = &[
         name: "azure", url: "",
         hosts: &[("", ".openai.azure.com"), ("", ".services.ai.azure.com"), ("", ".cognitiveservices.azure.com"),
             ("", ".api.cognitive.microsoft.com"), ("", ".openai.azure.us"), ("", ".openai.azure.cn")],
-        key_env: Some("AZURE_OPENAI_API_KEY"), key_header: Some("api-key"),
+        key_env: Some("AZURE_OPENAI_API_KEY"), key_header: Some("api-key"), cloud: Some(Cloud::Azure),
         ..OPENAI
     },
-    // Its dialect is that of the compatibility layer, for those who set `protocol = "openai"`.
-    Preset {
-        name: "anthropic", url: "https://api.anthropic.com/v1", hosts: &[("api.anthropic.com", "")],
-        key_env: Some("ANTHROPIC_API_KEY"), protocol: Protocol::Anthropic, has_embeddings: false,
-        lacks: &[Feature::Choices, Feature::JsonMode, Feature::JsonSchema, Feature::Logprobs, Feature::LogitBias,
-            Feature::Audio, Feature::Files],
-        tool_ids: ToolIds::WordCharacters,
-        ..COMPATIBLE
-    },
-    Preset {
-        name: "gemini", url: "https://generativelanguage.googleapis.com/v1beta/openai",
-        hosts: &[("generativelanguage.googleapis.com", "")], key_env: Some("GEMINI_API_KEY"),
-        leaves_out: &["store", "metadata", "seed", "frequency_penalty", "prompt_cache_key", "safety_identifier",
-            "verbosity", "prediction"],
-        lacks: &[Feature::Logprobs, Feature::LogitBias], signs_tool_calls: true, turn_order: TurnOrder::SystemFirst,
-        ..COMPATIBLE
-    },
+    ANTHROPIC,
+    GEMINI,
     Preset {
         name: "deepseek", url: "https://api.deepseek.com", hosts: &[("api.deepseek.com", "")],
         key_env: Some("DEEPSEEK_API_KEY"), probe: r#""max_tokens":1,"thinking":{"type":"disabled"}"#,
@@ -212,7 +266,7 @@ pub(crate) const PRESETS: &[Preset] = &[
     Preset {
         name: "openrouter", url: "https://openrouter.ai/api/v1", hosts: &[("openrouter.ai", "")],
         key_env: Some("OPENROUTER_API_KEY"), ping: Some("/key"), probe: UNKNOWN.probe,
-        responses: ResponsesSupport::Basic,
+        responses: ResponsesSupport::Basic, messages_key_header: None,
         ..COMPATIBLE
     },
     Preset {
@@ -235,10 +289,27 @@ pub(crate) const PRESETS: &[Preset] = &[
         ..COMPATIBLE
     },
     Preset {
-        name: "bedrock", hosts: &[("bedrock-runtime.", ".amazonaws.com"), ("bedrock-mantle.", ".api.aws")],
+        name: "bedrock", url: "https://bedrock-mantle.REGION.api.aws/openai/v1", cloud: Some(Cloud::Aws),
+        hosts: &[("bedrock-runtime.", ".amazonaws.com"), ("bedrock-mantle.", ".api.aws")],
         key_env: Some("AWS_BEARER_TOKEN_BEDROCK"), ping: None, probe: UNKNOWN.probe, cap: OPENAI.cap,
         has_embeddings: false, responses: ResponsesSupport::Basic,
         ..COMPATIBLE
+    },
+    Preset {
+        name: "bedrock-anthropic", url: "https://bedrock-runtime.REGION.amazonaws.com", hosts: &[],
+        key_env: Some("AWS_BEARER_TOKEN_BEDROCK"), cloud: Some(Cloud::Aws), envelope: Envelope::BedrockInvoke,
+        messages_key_header: None, ping: None,
+        ..ANTHROPIC
+    },
+    Preset {
+        name: "vertex-anthropic", url: "/publishers/anthropic", hosts: &[], key_env: None, cloud: Some(Cloud::Gcp),
+        envelope: Envelope::VertexPredict, messages_key_header: None, ping: None,
+        ..ANTHROPIC
+    },
+    Preset {
+        name: "vertex-gemini", url: "/endpoints/openapi", hosts: &[], key_env: None, cloud: Some(Cloud::Gcp),
+        envelope: Envelope::VertexOpenAi, has_embeddings: false, ping: None,
+        ..GEMINI
     },
     Preset { name: "vllm", url: "http://localhost:8000/v1", ..LOCAL },
     // These two queue a probe behind running generations, so a busy one would look stalled.
@@ -278,7 +349,7 @@ mod tests {
         ] {
             assert_eq!(for_url(&BaseUrl::parse(url).unwrap()).name, name, "{url}");
         }
-        for preset in PRESETS.iter().filter(|preset| preset.url.starts_with("https")) {
+        for preset in PRESETS.iter().filter(|preset| preset.url.starts_with("https") && !preset.hosts.is_empty()) {
             assert_eq!(for_url(&BaseUrl::parse(preset.url).unwrap()).name, preset.name);
         }
     }

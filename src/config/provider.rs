@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 use serde::Deserialize;
 
 use super::{KeySource, Protocol, sections::section, units::duration};
+use crate::types::Authorize;
 
 /// One account at one API.
 #[derive(Clone, Debug, Deserialize)]
@@ -23,6 +24,14 @@ pub struct ProviderConfig {
     pub api_key_env: Option<String>,
     /// A file that holds its key. It is read again every second, so the key can rotate.
     pub api_key_file: Option<PathBuf>,
+    /// The region at Bedrock or Vertex; by default the one in the cloud's usual variables.
+    pub region: Option<String>,
+    /// The project at Vertex; by default the one in Google Cloud's usual variables.
+    pub project: Option<String>,
+    /// The AWS profile that has the credentials, in place of the default chain.
+    pub profile: Option<String>,
+    /// Whether a cloud's credentials may come from the metadata address of the machine or container.
+    pub instance_metadata: bool,
     /// For each route, the provider's own name for the model. Without this and without a `[[route]]` that names
     /// the provider, any name passes unchanged.
     pub models: BTreeMap<String, String>,
@@ -71,6 +80,8 @@ pub struct ProviderConfig {
     pub daily_budget_usd: Option<f64>,
     #[serde(skip)]
     pub(super) api_key: Option<KeySource>,
+    #[serde(skip)]
+    pub(super) authorizer: Option<Arc<dyn Authorize>>,
 }
 
 impl Default for ProviderConfig {
@@ -82,6 +93,10 @@ impl Default for ProviderConfig {
             protocol: None,
             api_key_file: None,
             api_key_env: None,
+            region: None,
+            project: None,
+            profile: None,
+            instance_metadata: true,
             models: BTreeMap::new(),
             priority: None,
             weight: 1,
@@ -104,6 +119,7 @@ impl Default for ProviderConfig {
             on_limit: OnLimit::Spill,
             daily_budget_usd: None,
             api_key: None,
+            authorizer: None,
         }
     }
 }
@@ -139,6 +155,11 @@ impl ProviderConfig {
     /// that makes the calls, so it should only read a value that something else keeps fresh.
     pub fn api_key_with(self, current: impl Fn() -> String + Send + Sync + 'static) -> Self {
         Self { api_key: Some(KeySource::Callback(Arc::new(current))), ..self }
+    }
+
+    /// Asks `hook` for the headers that authorise each call, in place of any key.
+    pub fn authorize(self, hook: impl Authorize) -> Self {
+        Self { authorizer: Some(Arc::new(hook)), ..self }
     }
 
     /// Changes any other setting without leaving the expression.

@@ -11,16 +11,25 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use secrecy::ExposeSecret;
 
 use super::{
-    BaseUrl, Config, ConfigError, FieldChanges, KeySource, Limits, Models, OnLimit, Preset, ProviderConfig, Proxy,
-    ResponsesSupport, Timeouts,
+    BaseUrl, CloudSettings, Config, ConfigError, Envelope, FieldChanges, KeySource, Limits, Models, OnLimit, Preset,
+    ProviderConfig, Proxy, ResponsesSupport, Timeouts, cloud,
     error::{KEYS_STAY_OUT, names_a_secret, suggestion},
     key,
     presets::{self, PRESETS},
     settings::{amount, check_limits, check_timeouts, positive, require, span},
 };
-use crate::types::{Api, Issuer, Protocol, Usd};
+use crate::types::{Api, Authorize, Issuer, Protocol, Usd};
 
 const DEFAULT_STANDBY_INTERVAL: Duration = Duration::from_hours(1);
+
+/// What authorises a provider's requests.
+#[derive(Debug)]
+pub(crate) enum Credentials {
+    None,
+    Key(KeySource),
+    Hook(Arc<dyn Authorize>),
+    Cloud(CloudSettings),
+}
 
 /// One provider, ready to be called.
 #[derive(Debug)]
@@ -31,7 +40,7 @@ pub(crate) struct ProviderSettings {
     pub preset: &'static Preset,
     pub protocol: Protocol,
     pub proxy: Option<Proxy>,
-    pub key: Option<KeySource>,
+    pub credentials: Credentials,
     pub fields: FieldChanges,
     same_as: BTreeMap<String, String>,
     pub headers: Vec<(HeaderName, HeaderValue)>,
@@ -53,7 +62,8 @@ pub(crate) struct ProviderSettings {
 
 impl ProviderSettings {
     pub(super) fn new(provider: &ProviderConfig, index: usize, config: &Config) -> Result<Self, ConfigError> {
-        let (preset, url) = preset_and_url(provider)?;
+        let (preset, url) = preset_and_url(provider, config)?;
+        cloud::check_applies(provider, preset)?;
         // Names travel in headers, labels and comma-separated lists.
         let name = Some(provider.name.trim()).filter(|name| !name.is_empty()).unwrap_or(preset.name);
         let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || " -_./:@".contains(c));
@@ -97,8 +107,8 @@ impl ProviderSettings {
             } else {
                 None
             },
+            credentials: credentials(provider, preset, &url, config)?,
             url,
-            key: key(provider, preset, config)?,
             fields: FieldChanges::new(&provider.set, &provider.drop)?,
             standby_interval,
             same_as: provider.same_as.iter().map(|(own, other)| (own.trim().into(), other.trim().into())).collect(),
@@ -156,13 +166,18 @@ impl ProviderSettings {
         }
     }
 
+    pub fn key(&self) -> Option<&KeySource> {
+        if let Credentials::Key(key) = &self.credentials { Some(key) } else { None }
+    }
+
     /// Whether what was learned of `other`'s health holds for this one too.
     pub fn is_same_account(&self, other: &Self) -> bool {
-        let is_same_key = match (&self.key, &other.key) {
-            (Some(KeySource::Fixed(own)), Some(KeySource::Fixed(other))) => {
+        let is_same_key = match (&self.credentials, &other.credentials) {
+            (Credentials::Key(KeySource::Fixed(own)), Credentials::Key(KeySource::Fixed(other))) => {
                 own.expose_secret() == other.expose_secret()
             }
-            (own, other) => own.is_some() == other.is_some(),
+            (Credentials::Cloud(own), Credentials::Cloud(other)) => own.is_same_account(other),
+            (own, other) => std::mem::discriminant(own) == std::mem::discriminant(other),
         };
         self.url == other.url && self.protocol == other.protocol && is_same_key
     }
@@ -173,18 +188,55 @@ impl ProviderSettings {
     }
 }
 
-fn preset_and_url(provider: &ProviderConfig) -> Result<(&'static Preset, BaseUrl), ConfigError> {
-    let Some(name) = &provider.preset else {
-        return BaseUrl::parse(&provider.base_url).map(|url| (presets::for_url(&url), url));
+fn preset_and_url(provider: &ProviderConfig, config: &Config) -> Result<(&'static Preset, BaseUrl), ConfigError> {
+    let named = provider.preset.as_deref().map(preset_named).transpose()?;
+    let text =
+        named.map_or_else(|| Ok(provider.base_url.clone()), |preset| cloud::base_url(provider, preset, config))?;
+    let speaks_messages = |preset: &Preset| {
+        provider.protocol.unwrap_or(preset.protocol) == Protocol::Anthropic && preset.envelope == Envelope::Plain
     };
-    let preset = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
-        ConfigError::new("preset", "there is no such preset")
-            .fix(suggestion(name, PRESETS.iter().map(|preset| preset.name).collect()))
-    })?;
-    Ok((preset, BaseUrl::parse(if provider.base_url.trim().is_empty() { preset.url } else { &provider.base_url })?))
+    let without_endpoint = text.trim().trim_end_matches('/').strip_suffix("/messages");
+    let exact = without_endpoint.filter(|_| speaks_messages(named.unwrap_or(&presets::UNKNOWN)));
+    let mut url = BaseUrl::parse(exact.unwrap_or(&text))?;
+    let preset = named.unwrap_or_else(|| presets::for_url(&url));
+    // Vendors print a Messages URL as Anthropic's SDKs take it, which add `/v1` themselves.
+    if speaks_messages(preset) && exact.is_none() && !url.ends_in_version() {
+        url.path += "/v1";
+    }
+    Ok((preset, url))
 }
 
-fn key(provider: &ProviderConfig, preset: &Preset, config: &Config) -> Result<Option<KeySource>, ConfigError> {
+fn preset_named(name: &str) -> Result<&'static Preset, ConfigError> {
+    PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
+        ConfigError::new("preset", "there is no such preset")
+            .fix(suggestion(name, PRESETS.iter().map(|preset| preset.name).collect()))
+    })
+}
+
+fn credentials(
+    provider: &ProviderConfig,
+    preset: &Preset,
+    url: &BaseUrl,
+    config: &Config,
+) -> Result<Credentials, ConfigError> {
+    if let Some(hook) = &provider.authorizer {
+        return Ok(Credentials::Hook(hook.clone()));
+    }
+    if let Some(key) = own_key(provider, config)? {
+        return Ok(Credentials::Key(key));
+    }
+    let has_usual_key = preset.key_env.is_some_and(|variable| config.variable(variable).is_some());
+    Ok(match (preset.cloud, preset.key_env) {
+        (Some(cloud), _) if !has_usual_key || provider.profile.is_some() => {
+            Credentials::Cloud(CloudSettings::new(cloud, provider, url, config)?)
+        }
+        (_, Some(variable)) => Credentials::Key(KeySource::Fixed(config.key_from("api_key_env", variable)?)),
+        (_, None) => Credentials::None,
+    })
+}
+
+/// The key that the provider's own settings name.
+fn own_key(provider: &ProviderConfig, config: &Config) -> Result<Option<KeySource>, ConfigError> {
     let key = match (&provider.api_key, &provider.api_key_file, provider.api_key_env.as_deref()) {
         (Some(KeySource::Fixed(key)), ..) => KeySource::Fixed(
             key::clean(key.expose_secret())
@@ -198,10 +250,8 @@ fn key(provider: &ProviderConfig, preset: &Preset, config: &Config) -> Result<Op
         }
         (None, Some(path), None) => KeySource::from_file(config.beside_file(path))
             .map_err(|why| ConfigError::new("api_key_file", format!("the file in `api_key_file` {why}")))?,
-        (None, None, variable) => match variable.or(preset.key_env) {
-            Some(variable) => KeySource::Fixed(config.key_from("api_key_env", variable)?),
-            None => return Ok(None),
-        },
+        (None, None, Some(variable)) => KeySource::Fixed(config.key_from("api_key_env", variable)?),
+        (None, None, None) => return Ok(None),
     };
     Ok(Some(key))
 }

@@ -42,6 +42,19 @@ impl BaseUrl {
         if kept.is_empty() { String::new() } else { format!("?{}", kept.join("&")) }
     }
 
+    /// Whether the path ends in a version of the API, such as `/v1`.
+    pub(super) fn ends_in_version(&self) -> bool {
+        let last = self.path.rsplit('/').next().unwrap_or_default();
+        last.strip_prefix(['v', 'V']).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    }
+
+    /// The path and query of a request to `path`, which may have a query of its own.
+    pub fn target(&self, path: &str) -> String {
+        let separator = if path.contains('?') { '&' } else { '?' };
+        let query = self.query.as_ref().map_or_default(|query| format!("{separator}{query}"));
+        format!("{}{path}{query}", self.path)
+    }
+
     pub(super) fn parse(text: &str) -> Result<Self, ConfigError> {
         let mistake = |cause: &str| ConfigError::new("base_url", format!("`base_url` {cause}"));
         let malformed = || mistake("is not an http or https URL").fix(r#"write it like "https://api.openai.com/v1""#);

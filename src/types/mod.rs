@@ -3,6 +3,7 @@
 mod answer;
 mod api;
 mod attempt;
+mod authorize;
 mod error;
 mod event;
 mod failure;
@@ -19,6 +20,7 @@ pub use answer::{Cached, FinishReason, ToolCall, Usage};
 pub(crate) use api::Api;
 pub use api::Protocol;
 pub use attempt::{Attempt, Priority, Purpose, Race, Verdict};
+pub use authorize::{AuthHeaders, AuthRequest, Authorize, BoxError};
 pub use error::{Error, ErrorKind};
 pub use event::{Ending, Event};
 pub(crate) use failure::{Delivery, ErrorClass, Failure, Scope};

@@ -21,6 +21,8 @@ pub(crate) enum Repair {
     RenameCap(&'static str),
     /// Leaves out a hint: when it has this value, or without one whatever its value.
     Drop { path: &'static str, value: Option<Vec<u8>> },
+    /// Leaves out the `refused` beta flags, from a request that has `asked` for just these.
+    DropBetas { asked: Vec<String>, refused: Vec<String> },
     /// Sends the most portable form: of this request, or of all that are translated or have a history.
     Portable { is_for_all: bool },
 }

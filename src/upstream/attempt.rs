@@ -11,7 +11,7 @@ use actix_http::header::HeaderMap;
 use super::{Client, Destination, UpstreamStream, body::Body, client::Response};
 use crate::{
     blocking,
-    config::{FieldChanges, ProviderSettings},
+    config::{Envelope, FieldChanges, ProviderSettings},
     store::{MemoryBudget, MemoryPermit, unix_time},
     types::{Failure, Repair, Scope, Verdict},
     wire::{self, Accepted, AnswerOptions, Outgoing, Recipient, Request, StreamReader, protocol},
@@ -83,6 +83,7 @@ struct Encoding {
     role: Role,
     repairs: Vec<Repair>,
     fields: Option<Arc<FieldChanges>>,
+    headers: HeaderMap,
 }
 
 impl UpstreamRequest {
@@ -97,17 +98,18 @@ impl UpstreamRequest {
         if !client.connector.provider.speaks(request.api) && !translation_memory.grow(size) {
             return Err(MemoryBudget::no_room_for_translation());
         }
-        let encoding = Encoding { request, provider: client.connector.provider.clone(), model, role, repairs, fields };
+        let provider = client.connector.provider.clone();
+        let encoding = Encoding { request, provider, model, role, repairs, fields, headers: forwarded.headers };
         let (outgoing, encoding) =
             blocking::run_sized(size, move || (Outgoing::new(&encoding.request, &encoding.recipient()), encoding))
                 .await;
         let mut outgoing = outgoing?;
 
-        let native_api = (!outgoing.is_translated()).then_some(outgoing.api);
-        let headers = wire::headers::for_provider(&forwarded.headers, native_api);
-        let query = forwarded.query.filter(|_| native_api.is_some());
-        let to = Destination::Model { api: outgoing.api, is_compaction: outgoing.is_compaction, query };
-        let result = match client.send(&to, &headers, &outgoing.pieces, encoding.request.idempotency()).await {
+        let query = forwarded
+            .query
+            .filter(|_| !outgoing.is_translated() && encoding.provider.preset.envelope == Envelope::Plain);
+        let to = Destination::Model { api: outgoing.api, path: outgoing.path.take(), query };
+        let result = match client.send(&to, &outgoing.headers, &outgoing.pieces, encoding.request.idempotency()).await {
             Ok(response) => encoding.receive(response, &mut outgoing, memory).await,
             Err(failure) => Err(failure),
         };
@@ -131,6 +133,7 @@ impl Encoding {
             owns_unsealed,
             repairs: self.repairs.clone(),
             fields: self.fields.as_deref(),
+            headers: Some(&self.headers),
         }
     }
 

@@ -53,10 +53,26 @@ impl MessageBody for Upload {
     }
 }
 
+/// The chunks, as server-sent events if they are in AWS's framing.
+#[cfg_attr(not(feature = "aws"), expect(unused_variables, reason = "only AWS has a framing of its own"))]
+fn unframed(chunks: impl Stream<Item = Result<Bytes, PayloadError>> + 'static, headers: &HeaderMap) -> Chunks {
+    #[cfg(feature = "aws")]
+    {
+        use super::cloud::event_stream::{CONTENT_TYPE, Decoder};
+        if headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == CONTENT_TYPE) {
+            let mut decoder = Decoder::new();
+            return chunks.map(move |chunk| decoder.decode(&chunk?)).boxed_local();
+        }
+    }
+    chunks.boxed_local()
+}
+
+type Chunks = LocalBoxStream<'static, Result<Bytes, PayloadError>>;
+
 /// A response body, unpacked if the provider packed it unasked.
 pub(super) struct Body {
     /// Gone after the end or an error, which awc would otherwise repeat for ever.
-    chunks: Option<LocalBoxStream<'static, Result<Bytes, PayloadError>>>,
+    chunks: Option<Chunks>,
     gzip: Option<Box<(GzDecoder<Vec<u8>>, Bytes)>>,
     /// Is told of the end, at which the connection returns to the pool.
     on_end: Option<Rc<Notify>>,
@@ -71,7 +87,7 @@ impl Body {
         let is_gzip =
             headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding.as_bytes().eq_ignore_ascii_case(b"gzip"));
         Self {
-            chunks: Some(chunks.boxed_local()),
+            chunks: Some(unframed(chunks, headers)),
             gzip: is_gzip.then(|| Box::new((GzDecoder::new(Vec::new()), Bytes::new()))),
             on_end,
         }

@@ -1,6 +1,7 @@
 //! One thread's awc client for one provider, with every default that would hurt us turned off.
 
 use std::{
+    borrow::Cow,
     cell::{Cell, RefCell},
     rc::Rc,
     sync::Arc,
@@ -20,6 +21,7 @@ use tokio::sync::Notify;
 
 use super::{
     Connector,
+    authorization::authorize,
     body::{Body, Upload},
     connector::{ConnectionFreed, is_our_shortage},
     socket::Stale,
@@ -27,10 +29,10 @@ use super::{
 use crate::{
     blocking,
     clock::timeout,
-    config::{KeySource, ProviderSettings},
+    config::{BaseUrl, Envelope, KeySource, ProviderSettings},
     store::MemoryPermit,
-    types::{Api, Delivery, Failure, Protocol, Scope, Verdict, one_line},
-    wire::{Head, Idempotency, Redactor, classify_error},
+    types::{Api, AuthRequest, Delivery, Failure, Protocol, Scope, Verdict, one_line},
+    wire::{Head, Idempotency, Redactor, classify_error, headers::ANTHROPIC_VERSION},
 };
 
 /// Below the minute after which most load balancers close an idle connection.
@@ -40,10 +42,8 @@ const CONNECTION_TTL: Duration = Duration::from_secs(120);
 const PASSTHROUGH_TIMEOUT: Duration = Duration::from_secs(15);
 /// A key file that takes longer to read, as on a hung mount, leaves the last key in use.
 const KEY_FILE_TIMEOUT: Duration = Duration::from_secs(1);
-/// The version in which requests are translated, and the default for callers who name none.
-const ANTHROPIC_VERSION: &str = "2023-06-01";
-/// Callers choose their queries, so the requests that are kept ready are bounded.
-const MAX_PREPARED: usize = 8;
+/// Callers choose their queries and models, so the requests that are kept ready are bounded.
+const MAX_PREPARED: usize = 16;
 const MAX_REPLY_SIZE: usize = 256 << 20;
 const MAX_ERROR_SIZE: usize = 1 << 20;
 /// How long an error's body may take after its status.
@@ -68,10 +68,23 @@ struct Pool {
 /// Where a request goes.
 #[derive(Clone, PartialEq)]
 pub(crate) enum Destination {
-    /// An endpoint that runs a model, with the caller's query.
-    Model { api: Api, is_compaction: bool, query: Option<String> },
+    /// An endpoint that runs a model, with its path if that is not the usual one, and the caller's query.
+    Model { api: Api, path: Option<String>, query: Option<String> },
     /// Any other path below the base URL.
     Path(Method, String),
+}
+
+impl Destination {
+    /// The method, and the path with its query.
+    fn request_line(&self, url: &BaseUrl) -> (Method, String) {
+        match self {
+            Self::Path(method, path) => (method.clone(), url.target(path)),
+            Self::Model { api, path, query } => {
+                let query = query.as_ref().map_or_default(|query| url.callers_query(query));
+                (Method::POST, url.target(&[path.as_deref().unwrap_or(api.path()), &query].concat()))
+            }
+        }
+    }
 }
 
 pub(super) struct Response {
@@ -149,21 +162,26 @@ impl Client {
         body: &[Bytes],
         idempotency: Idempotency,
     ) -> Result<Response, Failure> {
-        if let Some(key) = self.connector.provider.key.as_ref().filter(|key| key.take_refresh()).cloned() {
+        if let Some(key) = self.connector.provider.key().filter(|key| key.take_refresh()).cloned() {
             let _ = Box::pin(timeout(KEY_FILE_TIMEOUT, blocking::run(move || key.refresh()))).await;
         }
+        let mut headers = Cow::Borrowed(headers);
+        let hook_redactor = match self.connector.authorizer {
+            Some(_) => Box::pin(self.authorize(to, body, headers.to_mut())).await?,
+            None => None,
+        };
         let mut may_resend = idempotency == Idempotency::Repeatable;
         loop {
             let (request, redactor) = self.prepared(to)?;
             let sending = match (request.get_method() == Method::POST, headers.is_empty()) {
-                (false, _) => request.extra_headers(headers.clone()).send(),
+                (false, _) => request.extra_headers(HeaderMap::clone(&headers)).send(),
                 (true, true) => request.send_body(Upload::new(body)),
-                (true, false) => request.extra_headers(headers.clone()).send_body(Upload::new(body)),
+                (true, false) => request.extra_headers(HeaderMap::clone(&headers)).send_body(Upload::new(body)),
             };
             match sending.await {
                 Ok(mut head) => {
                     let body = Body::new(head.take_payload(), head.headers(), self.freed.clone());
-                    return Ok(Response { body, head, redactor });
+                    return Ok(Response { body, head, redactor: hook_redactor.unwrap_or(redactor) });
                 }
                 Err(error) if has_cause::<ConnectionFreed>(&error) => {}
                 // Its neighbours in the pool are as old, so the second try gets a new connection.
@@ -171,6 +189,21 @@ impl Client {
                 Err(error) => return Err(failure(&error)),
             }
         }
+    }
+
+    /// Adds the headers of the provider's hook, if it has one, and returns the redactor for their secrets.
+    async fn authorize(
+        &self,
+        to: &Destination,
+        body: &[Bytes],
+        headers: &mut HeaderMap,
+    ) -> Result<Option<Rc<Redactor>>, Failure> {
+        let Connector { provider, authorizer: Some(hook), .. } = &*self.connector else { return Ok(None) };
+        let (method, target) = to.request_line(&provider.url);
+        let scheme = if provider.url.is_https { "https" } else { "http" };
+        let url = format!("{scheme}://{}{target}", provider.url.authority);
+        let request = AuthRequest { method: method.to_string(), url, body: body.into() };
+        Ok(Some(authorize(&**hook, provider, request, headers).await?.into()))
     }
 
     fn prepared(&self, to: &Destination) -> Result<(FrozenClientRequest, Rc<Redactor>), Failure> {
@@ -184,56 +217,55 @@ impl Client {
         });
         self.was_used.set(true);
         if let Some(source) =
-            provider.key.as_ref().filter(|source| pool.key.is_none() || !matches!(source, KeySource::Fixed(_)))
+            provider.key().filter(|source| pool.key.is_none() || !matches!(source, KeySource::Fixed(_)))
         {
             let unusable = |why| {
                 Failure::new(Verdict::Unusable, Delivery::Unsent, format!("the key {why}")).within(Scope::Account)
             };
             let key = source.current().map_err(unusable)?;
             if pool.key.as_ref().is_none_or(|old| old.expose_secret() != key.expose_secret()) {
-                pool.redactor = Redactor::new(key.expose_secret()).into();
+                pool.redactor = Redactor::new([key.expose_secret()]).into();
                 pool.key = Some(key);
                 pool.prepared = Vec::new();
             }
         }
-        let request = match to {
-            Destination::Path(method, path) => pool.request(provider, method.clone(), path)?,
-            Destination::Model { .. } if let Some((_, known)) = pool.prepared.iter().find(|(known, _)| known == to) => {
-                known.clone()
-            }
-            Destination::Model { api, is_compaction, query } => {
-                let action = if *is_compaction { "/compact" } else { "" };
-                let query = query.as_ref().map_or_default(|query| provider.url.callers_query(query));
-                let request = pool.request(provider, Method::POST, &[api.path(), action, &query].concat())?;
-                pool.prepared.truncate(MAX_PREPARED - 1);
-                pool.prepared.push((to.clone(), request.clone()));
-                request
-            }
-        };
+        if let Some((_, known)) = pool.prepared.iter().find(|(known, _)| known == to) {
+            return Ok((known.clone(), pool.redactor.clone()));
+        }
+        let request = pool.request(provider, to)?;
+        if let Destination::Model { .. } = to {
+            pool.prepared.truncate(MAX_PREPARED - 1);
+            pool.prepared.push((to.clone(), request.clone()));
+        }
         Ok((request, pool.redactor.clone()))
     }
 }
 
 impl Pool {
-    fn request(&self, provider: &ProviderSettings, method: Method, path: &str) -> Result<FrozenClientRequest, Failure> {
+    fn request(&self, provider: &ProviderSettings, to: &Destination) -> Result<FrozenClientRequest, Failure> {
         let url = &provider.url;
-        let query = url.query.as_ref().map(|query| format!("{}{query}", if path.contains('?') { '&' } else { '?' }));
-        let mut request = (self
+        let (method, target) = to.request_line(url);
+        let mut request = self
             .client
-            .request(method, format!("http://{}{}{path}{}", url.authority, url.path, query.unwrap_or_default())))
-        .no_decompress()
-        .insert_header((header::HOST, &*url.authority))
-        .insert_header((header::USER_AGENT, concat!("understudy/", env!("CARGO_PKG_VERSION"))))
-        .insert_header((header::CONTENT_TYPE, "application/json"))
-        .insert_header((header::ACCEPT_ENCODING, "identity"));
-        let mut key_header = provider.preset.key_header;
-        if provider.protocol == Protocol::Anthropic {
+            .request(method, format!("http://{}{target}", url.authority))
+            .no_decompress()
+            .insert_header((header::HOST, &*url.authority))
+            .insert_header((header::USER_AGENT, concat!("understudy/", env!("CARGO_PKG_VERSION"))))
+            .insert_header((header::CONTENT_TYPE, "application/json"))
+            .insert_header((header::ACCEPT_ENCODING, "identity"));
+        let speaks_messages = provider.protocol == Protocol::Anthropic;
+        let key_header = if speaks_messages { provider.preset.messages_key_header } else { provider.preset.key_header };
+        if speaks_messages && provider.preset.envelope == Envelope::Plain {
             request = request.insert_header(("anthropic-version", ANTHROPIC_VERSION));
-            key_header = Some("x-api-key");
         }
         request = match (self.key.as_ref().map(ExposeSecret::expose_secret), key_header) {
             // A JSON Web Token, such as Entra's, is a bearer token everywhere.
-            (Some(key), Some(name)) if !key.starts_with("eyJ") => request.insert_header((name, key)),
+            (Some(key), _) if key.starts_with("eyJ") => request.bearer_auth(key),
+            // An unknown server of Messages may read either header. vLLM reads only the second.
+            (Some(key), Some(name)) if provider.preset.name.is_empty() => {
+                request.insert_header((name, key)).bearer_auth(key)
+            }
+            (Some(key), Some(name)) => request.insert_header((name, key)),
             (Some(key), _) => request.bearer_auth(key),
             (None, _) => request,
         };
@@ -256,7 +288,7 @@ fn connect(connector: Arc<Connector>, freed: Option<Rc<Notify>>) -> awc::Client 
     let connector = awc::Connector::new().connector(dial).limit(0).timeout(Duration::from_hours(24));
     let connector = connector.conn_keep_alive(IDLE_TTL).conn_lifetime(CONNECTION_TTL);
     // A redirect would carry the key to another host. Timeouts are the call's own.
-    awc::Client::builder().connector(connector).disable_redirects().disable_timeout().no_default_headers().finish()
+    awc::Client::builder().connector(connector).disable_redirects().disable_timeout().finish()
 }
 
 fn has_cause<E: std::error::Error + 'static>(error: &SendRequestError) -> bool {

@@ -28,8 +28,9 @@ use super::{
 };
 use crate::{
     clock,
-    config::{BaseUrl, ConfigError, ProviderSettings, Proxy},
+    config::{BaseUrl, ConfigError, Credentials, ProviderSettings, Proxy},
     store::lock,
+    types::Authorize,
 };
 
 const MAX_PROXY_REPLY_SIZE: usize = 16 << 10;
@@ -53,6 +54,8 @@ pub(super) struct ConnectionFreed;
 /// What all threads share about reaching one provider.
 pub(crate) struct Connector {
     pub provider: Arc<ProviderSettings>,
+    /// The user's own hook, or the one for the cloud's usual credentials.
+    pub(super) authorizer: Option<Arc<dyn Authorize>>,
     tls: Option<TlsConnector>,
     /// For the proxy, if there is one.
     resolver: Resolver,
@@ -72,7 +75,14 @@ impl Connector {
             Some(proxy) => Resolver::new(&proxy.host, proxy.port),
             None => Resolver::new(&provider.url.host, provider.url.port),
         };
+        let authorizer = match &provider.credentials {
+            Credentials::Hook(hook) => Some(hook.clone()),
+            #[cfg(any(feature = "aws", feature = "azure", feature = "gcp"))]
+            Credentials::Cloud(cloud) => Some(super::cloud::authorizer(cloud, &provider, roots)?),
+            _ => None,
+        };
         Ok(Self {
+            authorizer,
             tls: provider.url.is_https.then(tls).transpose()?,
             provider,
             resolver,

@@ -1,8 +1,11 @@
 //! Talking to providers: the connector, the awc client, and one attempt from sending to its verdict.
 
 mod attempt;
+mod authorization;
 mod body;
 mod client;
+#[cfg(any(feature = "aws", feature = "azure", feature = "gcp"))]
+mod cloud;
 mod connector;
 mod repairs;
 mod resolver;

@@ -113,7 +113,7 @@ pub fn verdict(data: &[u8]) {
     let headers: HeaderMap = lines.split(|byte| *byte == b'\n').filter_map(header).collect();
     let head = Head { status, headers: &headers, now: SystemTime::UNIX_EPOCH };
     assert!(retry_after::quota_cooldown(&head) <= Some(retry_after::MAX_RETRY_AFTER));
-    match classify_reply(api_of(*api), &head, Bytes::copy_from_slice(body), &Redactor::new(KEY)) {
+    match classify_reply(api_of(*api), &head, Bytes::copy_from_slice(body), &Redactor::new([KEY])) {
         Ok(reply) => assert!(head.is_ok() && !String::from_utf8_lossy(&reply.body).contains(KEY)),
         Err(failure) => {
             let message = failure.message();

@@ -4,6 +4,9 @@ use actix_http::header::HeaderMap;
 
 use crate::types::Api;
 
+/// The version in which requests are translated, and the default for callers who name none.
+pub(crate) const ANTHROPIC_VERSION: &str = "2023-06-01";
+
 const TRACING: [&str; 4] = ["traceparent", "tracestate", "x-request-id", "x-client-request-id"];
 /// These name an account at the vendor, and the provider's key may belong to another.
 const ACCOUNT_WORDS: [&str; 8] = ["organization", "project", "workspace", "account", "profile", "key", "auth", "token"];
@@ -24,6 +27,12 @@ pub(crate) fn is_forwarded(name: &str) -> bool {
 /// Whether the header can change the answer, so that the cache must tell its values apart.
 pub(crate) fn affects_answer(name: &str) -> bool {
     name.starts_with("anthropic-") || name.starts_with("openai-") || name.starts_with("x-openai-")
+}
+
+/// The beta flags that a Messages request asks for.
+pub(super) fn betas(headers: &HeaderMap) -> Vec<&str> {
+    let lists = headers.get_all("anthropic-beta").filter_map(|value| value.to_str().ok());
+    lists.flat_map(|list| list.split(',')).map(str::trim).filter(|beta| !beta.is_empty()).collect()
 }
 
 /// The headers for a request that stays in `api`. A translated one, with `None`, only keeps its trace.

@@ -10,13 +10,14 @@ const MIN_LENGTH_IN_ERRORS: usize = 6;
 
 #[derive(Default)]
 pub(crate) struct Redactor {
-    /// The key as it is, and as JSON may escape it.
+    /// Each key as it is, and as JSON may escape it.
     spellings: Vec<Finder<'static>>,
 }
 
 impl Redactor {
-    pub fn new(key: &str) -> Self {
-        let mut spellings = vec![key.to_owned(), key.replace('/', "\\/")];
+    pub fn new<'a>(keys: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut spellings: Vec<_> =
+            keys.into_iter().flat_map(|key| [key.to_owned(), key.replace('/', "\\/")]).collect();
         spellings.dedup();
         Self { spellings: spellings.iter().map(|spelling| Finder::new(spelling).into_owned()).collect() }
     }
@@ -50,8 +51,8 @@ mod tests {
     #[test]
     fn a_key_goes_in_every_spelling_but_a_word_stays_in_answers() {
         let echoed = Bytes::from(r#"sk-abc/0123456789xyz and sk-abc\/0123456789xyz."#);
-        assert_eq!(Redactor::new("sk-abc/0123456789xyz").answer(echoed), "[redacted] and [redacted].");
-        let word = Redactor::new("ollama");
+        assert_eq!(Redactor::new(["sk-abc/0123456789xyz"]).answer(echoed), "[redacted] and [redacted].");
+        let word = Redactor::new(["ollama"]);
         assert_eq!(word.answer("use ollama".into()), "use ollama");
         assert_eq!(word.error("bad key ollama".into()), "bad key [redacted]");
     }

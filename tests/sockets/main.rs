@@ -2,6 +2,7 @@
 
 #[cfg(target_os = "linux")]
 mod abuse;
+mod authorization;
 mod batch;
 mod command;
 mod conversations;

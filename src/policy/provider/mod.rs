@@ -47,7 +47,7 @@ pub(crate) use self::{
 };
 use super::{AdmissionRequest, Grant, QueuePosition, RaceReason, Refusal};
 use crate::{
-    config::{Config, Limits, ProviderSettings, Settings},
+    config::{Cloud, Config, Limits, ProviderSettings, Settings},
     types::{Protocol, Usage},
 };
 
@@ -103,7 +103,10 @@ impl<W, R> ProviderState<W, R> {
     }
 
     fn counting(&self) -> Counting {
-        if self.provider.preset.protocol == Protocol::Anthropic { Counting::Anthropic } else { Counting::Standard }
+        let preset = self.provider.preset;
+        // Bedrock reserves the whole output cap, for Claude too.
+        let is_anthropic = preset.protocol == Protocol::Anthropic && preset.cloud != Some(Cloud::Aws);
+        if is_anthropic { Counting::Anthropic } else { Counting::Standard }
     }
 
     pub fn in_flight(&self) -> u64 {

@@ -37,7 +37,8 @@ impl<'a> ErrorBody<'a> {
         let root = tree.get(0).unwrap_or(tree);
         let places = [&root["error"], &root["choices"][0]["error"], &root["response"]["error"]];
         let error = places.into_iter().find(|error| error.is_object()).unwrap_or(root);
-        let messages = [&error["message"], &root["error"], &root["detail"], &root["x_groq"]["error"]];
+        let messages =
+            [&error["message"], &error["Message"], &root["error"], &root["detail"], &root["x_groq"]["error"]];
         // A page from a proxy explains nothing, and neither does a broken answer.
         let is_answer = ["choices", "output", "content", "delta", "response"].iter().any(|key| root.get(key).is_some());
         let message = match messages.into_iter().find(|message| !message.is_null()) {

@@ -24,7 +24,8 @@ const CODES: &[(ErrorClass, &[&str])] = &[
     (NoCredit, &["insufficient_quota", "credit_balance_exhausted", "organization_spend_limit_exceeded",
         "project_spend_limit_exceeded", "organization_usage_limit_exceeded", "enforced_spend_limit_reached",
         "contract_spend_limit_reached", "billing_error", "billing_not_active", "blocked_api_access"]),
-    (BadKey, &["invalid_api_key", "authentication_error", "expiredtokenexception"]),
+    (BadKey, &["invalid_api_key", "authentication_error", "expiredtokenexception", "unrecognizedclientexception",
+        "invalidsignatureexception", "unauthenticated"]),
     (Blocked, &["organization_on_hold", "organization_restricted", "access_terminated"]),
     (Filtered, &["content_filter", "content_policy_violation", "invalid_prompt", "bio_policy", "refusal",
         "responsibleaipolicyviolation", "image_content_policy_violation", "misalignment_policy_violation",
@@ -82,8 +83,12 @@ impl Signals<'_> {
     pub fn implied_status(&self) -> u16 {
         let stated = self.codes.iter().find_map(|code| code.parse().ok().filter(|status| (400..600).contains(status)));
         stated.unwrap_or_else(|| match () {
-            () if self.has_code(&["rate_limit_exceeded", "rate_limit_error", "slow_down"]) => 429,
-            () if self.has_code(&["invalid_request_error"]) || CODES.iter().any(|(_, codes)| self.has_code(codes)) => {
+            () if self.has_code(&["rate_limit_exceeded", "rate_limit_error", "slow_down", "throttlingexception"]) => {
+                429
+            }
+            () if self.has_code(&["invalid_request_error", "validationexception"])
+                || CODES.iter().any(|(_, codes)| self.has_code(codes)) =>
+            {
                 400
             }
             () if PHRASES.iter().any(|(class, _, phrases)| *class == ContextOverflow && self.says(phrases)) => 400,

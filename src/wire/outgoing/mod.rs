@@ -4,11 +4,13 @@
 //! goes through the [`Conversation`](super::conversation::Conversation).
 
 mod dialect;
+mod envelope;
 mod profile;
 mod repair;
 
 use std::borrow::Cow;
 
+use actix_http::header::HeaderMap;
 use bytes::Bytes;
 use memchr::memmem;
 
@@ -17,7 +19,7 @@ pub(crate) use self::{
     repair::diagnose,
 };
 use super::{
-    Edit, Object, Request,
+    Edit, Object, Request, headers,
     json::{Patch, Tree, Writer, to_json},
     protocol::{self, AnswerOptions},
     state::history,
@@ -37,6 +39,9 @@ pub(crate) struct Outgoing {
     pub api: Api,
     /// It goes to `/responses/compact`.
     pub is_compaction: bool,
+    /// Its path below the base URL, if that is not the endpoint's usual one.
+    pub path: Option<String>,
+    pub headers: HeaderMap,
     pub pieces: Vec<Bytes>,
     /// We asked for a stream's usage, and the caller does not expect it.
     pub hides_usage: bool,
@@ -169,9 +174,20 @@ impl Outgoing {
             }
             fields.drop.iter().for_each(|name| draft.leave_out(name));
         }
+        let native_api = (!is_translated).then_some(api);
+        let mut headers = to.headers.map_or_default(|callers| headers::for_provider(callers, native_api));
+        repair::apply_to_headers(&mut headers, &to.repairs, &mut draft.left_out);
+        let is_compaction = request.is_compaction && !is_translated;
+        let path = if is_compaction {
+            Some("/responses/compact".into())
+        } else {
+            envelope::wrap(&mut draft, &mut headers, api, request, to)?
+        };
         Ok(Self {
             api,
-            is_compaction: request.is_compaction && !is_translated,
+            is_compaction,
+            path,
+            headers,
             pieces: draft.body.edited(&draft.edits),
             hides_usage: asks_for_usage && !is_translated,
             left_out: draft.left_out,

@@ -1,5 +1,7 @@
 //! What is known about the provider that a request goes to, and the choice of its endpoint.
 
+use actix_http::header::HeaderMap;
+
 use crate::{
     config::{FieldChanges, Preset, ProviderSettings, ResponsesSupport, ToolIds, TurnOrder},
     types::{Api, Repair},
@@ -23,6 +25,8 @@ pub(crate) struct Recipient<'a> {
     pub repairs: Vec<Repair>,
     /// The target's own `set` and `drop`.
     pub fields: Option<&'a FieldChanges>,
+    /// The caller's headers, of which it gets some.
+    pub headers: Option<&'a HeaderMap>,
 }
 
 /// How closely a translated request follows the caller's.
@@ -37,7 +41,15 @@ impl<'a> Recipient<'a> {
     /// A provider that the caller wrote the request for.
     #[cfg(any(test, fuzzing))]
     pub fn primary(provider: &'a ProviderSettings, model: &'a str) -> Self {
-        Self { provider, model, is_stand_in: false, owns_unsealed: true, repairs: Vec::new(), fields: None }
+        Self {
+            provider,
+            model,
+            is_stand_in: false,
+            owns_unsealed: true,
+            repairs: Vec::new(),
+            fields: None,
+            headers: None,
+        }
     }
 
     pub(super) fn has(&self, repair: &Repair) -> bool {

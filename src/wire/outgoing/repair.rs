@@ -2,12 +2,14 @@
 //!
 //! The phrases here only save a call. A refusal that names nothing still gets the portable form and a second opinion.
 
+use actix_http::header::{HeaderMap, HeaderName, HeaderValue};
 use bytes::Bytes;
 
-use super::{EditedBody, Outgoing, Recipient, Unsupported};
+use super::{EditedBody, LeftOut, Outgoing, Recipient, Unsupported};
 use crate::{
+    config::Envelope,
     types::{Api, ErrorClass, Failure, Repair},
-    wire::{Object, Request, json::to_json},
+    wire::{Object, Request, headers, json::to_json},
 };
 
 const CAP_FIELDS: [&str; 3] = ["max_completion_tokens", "max_output_tokens", "max_tokens"];
@@ -75,7 +77,11 @@ pub(crate) fn diagnose(failure: &Failure, request: &Request, sent: &Outgoing, to
     let changes_request = |repair: &Repair| {
         let mut repaired = to.clone();
         repaired.repairs.push(repair.clone());
-        Outgoing::new(request, &repaired).is_ok_and(|next| next.api != sent.api || next.pieces.concat() != body)
+        Outgoing::new(request, &repaired).is_ok_and(|next| {
+            next.api != sent.api
+                || headers::betas(&next.headers) != headers::betas(&sent.headers)
+                || next.pieces.concat() != body
+        })
     };
     let mut candidates = Vec::new();
     if class != ErrorClass::ContextOverflow {
@@ -84,6 +90,7 @@ pub(crate) fn diagnose(failure: &Failure, request: &Request, sent: &Outgoing, to
     }
     candidates.extend(rejection.cap());
     if is_rejection && class != ErrorClass::ContextOverflow {
+        candidates.extend(rejection.betas());
         candidates.extend(rejection.named_hints());
         candidates.extend(rejection.portable_form());
     }
@@ -149,6 +156,17 @@ impl Rejection<'_> {
         }
         let is_too_large = asked > SAFE_CAP && self.says(&["large", "exceed", "less than", "at most", "range"]);
         is_too_large.then_some(Repair::CapOutput { tokens: SAFE_CAP, is_model_limit: true })
+    }
+
+    /// The clouds know fewer beta flags than Anthropic does. Vertex names the ones that it refuses, and Bedrock does not.
+    fn betas(&self) -> Option<Repair> {
+        let is_ours_to_drop = self.to.is_stand_in || self.to.provider.preset.envelope != Envelope::Plain;
+        if !is_ours_to_drop || !self.says(&["beta"]) {
+            return None;
+        }
+        let asked: Vec<_> = headers::betas(self.to.headers?).into_iter().map(String::from).collect();
+        let named: Vec<_> = asked.iter().filter(|beta| self.message.contains(&**beta)).cloned().collect();
+        Some(Repair::DropBetas { refused: if named.is_empty() { asked.clone() } else { named }, asked })
     }
 
     fn named_hints(&self) -> impl Iterator<Item = Repair> {
@@ -236,6 +254,29 @@ pub(super) fn apply(draft: &mut EditedBody, repairs: &[Repair]) -> Result<(), Un
         }
     }
     Ok(())
+}
+
+pub(super) fn apply_to_headers(headers: &mut HeaderMap, repairs: &[Repair], left_out: &mut LeftOut) {
+    if repairs.is_empty() {
+        return;
+    }
+    let betas = headers::betas(headers);
+    let is_refused = |beta: &str| {
+        repairs.iter().any(|repair| {
+            matches!(repair, Repair::DropBetas { asked, refused } if *asked == betas && refused.iter().any(|one| one == beta))
+        })
+    };
+    let (refused, kept): (Vec<&str>, Vec<&str>) = betas.iter().partition(|beta| is_refused(beta));
+    if refused.is_empty() {
+        return;
+    }
+    for beta in refused {
+        left_out.note(beta);
+    }
+    match HeaderValue::from_str(&kept.join(",")).ok().filter(|list| !list.is_empty()) {
+        Some(list) => headers.insert(HeaderName::from_static("anthropic-beta"), list),
+        None => headers.remove("anthropic-beta"),
+    };
 }
 
 fn drop_path(draft: &mut EditedBody, path: &'static str) {

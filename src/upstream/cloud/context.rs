@@ -1,0 +1,74 @@
+//! How `reqsign` reaches variables, files, programs and token servers.
+
+use std::{collections::HashMap, time::Duration};
+
+use bytes::Bytes;
+use reqsign_command_execute_tokio::TokioCommandExecute;
+use reqsign_core::{Context, Env, Error, HttpSend, OsEnv, StaticEnv};
+use reqsign_file_read_tokio::TokioFileRead;
+use reqsign_sleep_tokio::TokioSleep;
+use secrecy::ExposeSecret;
+
+use super::crypto::AwsLc;
+use crate::{
+    config::{CloudSettings, ConfigError, ProviderSettings},
+    upstream::RootCertificates,
+};
+
+/// Off its cloud, a metadata address often never answers.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) fn new(
+    cloud: &CloudSettings,
+    provider: &ProviderSettings,
+    roots: &RootCertificates,
+) -> Result<Context, ConfigError> {
+    let given = cloud.variables.iter().map(|(name, value)| (name.clone(), value.expose_secret().to_owned()));
+    let set = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let envs: HashMap<_, _> = given.chain(set).filter(|(_, value)| !value.trim().is_empty()).collect();
+    let tls = roots.client_config(&provider.extra_roots, &format!("provider `{}`", provider.name))?;
+    let client = http_client(tls, &envs).map_err(|_| ConfigError::new("", "`HTTPS_PROXY` is not a proxy's address"))?;
+    Ok(Context::new()
+        .with_env(StaticEnv { home_dir: OsEnv.home_dir(), envs })
+        .with_file_read(TokioFileRead)
+        .with_command_execute(TokioCommandExecute)
+        .with_sleep(TokioSleep)
+        .with_http_send(TokenClient(client))
+        .with_crypto(AwsLc))
+}
+
+/// Only HTTPS goes through a proxy: plain HTTP is for metadata addresses, which belong to this machine.
+fn http_client(tls: rustls::ClientConfig, envs: &HashMap<String, String>) -> reqwest::Result<reqwest::Client> {
+    let read = |name: &str| envs.get(name).or_else(|| envs.get(&name.to_lowercase()));
+    let mut builder = reqwest::Client::builder()
+        .tls_backend_preconfigured(tls)
+        .redirect(reqwest::redirect::Policy::none())
+        .connect_timeout(CONNECT_TIMEOUT)
+        .timeout(REQUEST_TIMEOUT)
+        .pool_max_idle_per_host(0)
+        .no_proxy();
+    if let Some(address) = read("HTTPS_PROXY") {
+        let exceptions = read("NO_PROXY").and_then(|list| reqwest::NoProxy::from_string(list));
+        builder = builder.proxy(reqwest::Proxy::https(address.trim())?.no_proxy(exceptions));
+    }
+    builder.build()
+}
+
+#[derive(Debug)]
+struct TokenClient(reqwest::Client);
+
+impl HttpSend for TokenClient {
+    async fn http_send(&self, request: http::Request<Bytes>) -> reqsign_core::Result<http::Response<Bytes>> {
+        let exchange = async {
+            let answer = self.0.execute(request.try_into()?).await?;
+            let mut response = http::Response::new(());
+            *response.status_mut() = answer.status();
+            *response.headers_mut() = answer.headers().clone();
+            let body = answer.bytes().await?;
+            Ok(response.map(|()| body))
+        };
+        let failed = |error: reqwest::Error| Error::unexpected("no answer came").with_source(error.without_url());
+        exchange.await.map_err(failed)
+    }
+}
