@@ -20,7 +20,9 @@ impl Router {
         for name in options.providers.iter().flatten() {
             table.provider(name)?;
         }
-        let allowed = route.targets.iter().enumerate().filter(|(_, target)| options.allows(&target.settings().name));
+        let allowed = route.targets.iter().enumerate().filter(|(index, target)| {
+            options.allows(&target.settings().name) && options.target.is_none_or(|only| only == *index)
+        });
         let mut choices: Vec<_> = allowed
             .map(|(index, target)| Choice {
                 index,

@@ -53,6 +53,8 @@ pub(crate) struct Options {
     pub priority: Priority,
     pub affinity: Option<String>,
     pub providers: Option<Vec<String>>,
+    /// The index of the one target of its route that it may use.
+    pub target: Option<usize>,
     pub forwarded: Forwarded,
     pub credential: Bytes,
     pub skips_cache: bool,

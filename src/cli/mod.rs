@@ -65,8 +65,8 @@ enum Command {
     Status(status::Arguments),
     /// Answer a file of requests within the limits; run it again to resume
     Batch(batch::Arguments),
-    /// Try every provider and model with a few tiny real calls, which cost a few tokens each
-    Check(SettingsFile),
+    /// Try every route with a few small real calls, and show which providers can stand in
+    Check(check::Arguments),
     /// Watch failover at work against fake providers; needs no key and no network
     Demo {
         /// Keep it running behind the status page, with buttons that break and mend each provider
@@ -112,7 +112,7 @@ pub fn run() -> ExitCode {
         Command::Schema => print_schema(),
         Command::Demo { serve: Some(port) } => block_on(demo::serve(port)),
         Command::Batch(arguments) => block_on(batch::run(&arguments)),
-        Command::Check(settings) => block_on(check::run(&settings)),
+        Command::Check(arguments) => block_on(check::run(&arguments)),
         Command::Demo { serve: None } => block_on(demo::run()),
         Command::Report(arguments) => report::run(&arguments),
     };

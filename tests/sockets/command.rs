@@ -124,3 +124,34 @@ fn a_command_that_ends_before_the_actors_have_run_does_not_panic() {
     let (status, text) = outcome(folder.path(), &["batch", "in", "--output", "out"]);
     assert!(status == 2 && !text.contains("panicked"), "{text}");
 }
+
+#[test]
+fn check_hands_the_first_providers_history_to_each_backup() {
+    let pair = Pair::new();
+    pair.primary.set(Behaviour::tool_call("now", r#"{"from":"the primary"}"#));
+    pair.backup.respond_with(|call| {
+        let has_history = String::from_utf8_lossy(&call.body).contains("the primary");
+        if has_history { Behaviour::error(400, "no tools here") } else { Behaviour::healthy() }
+    });
+    let tables = [("primary", &pair.primary), ("backup", &pair.backup)]
+        .map(|(name, fake)| format!("[[provider]]\nname = '{name}'\nbase_url = '{}'\n", fake.url()));
+    let route = "[[route]]\nname = 'c-*'\ntargets = [{ provider = 'primary' }, { provider = 'backup', model = 'b' }]";
+    let (status, text) = outcome(folder_with(&(tables.concat() + route)).path(), &["check", "--model", "c-1"]);
+    let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(status == 1 && words.contains("c-1 primary c-1 yes yes yes c-1 backup b NO NO NO"), "{text}");
+    assert!(text.contains("backup (b) failed a Messages caller of `c-1`") && text.contains("no tools here"), "{text}");
+}
+
+#[actix_rt::test]
+async fn init_writes_routes_for_agents_and_says_how_to_use_them() {
+    let fake = FakeProvider::start("a").unwrap();
+    let models = Behaviour::body(200, r#"{"data": [{"id": "qwen"}]}"#);
+    fake.respond_with(move |call| if call.is_ping() { models.clone() } else { Behaviour::healthy() });
+    let folder = tempfile::tempdir().unwrap();
+    let (status, text) = outcome(folder.path(), &["init", &fake.url()]);
+    assert!(status == 0 && text.contains("ANTHROPIC_BASE_URL=") && text.contains("codex -c"), "{text}");
+    let router = start(Config::from_file(folder.path().join("understudy.toml")).unwrap());
+    for model in ["chat", "claude-opus-5-6", "gpt-6.3-astra"] {
+        assert_eq!(router.send(Complete::new(model).user("Hi")).await.unwrap().unwrap().model(), "qwen");
+    }
+}
