@@ -49,6 +49,9 @@ pub(super) struct HealthChanged {
 /// The settings have been reloaded.
 pub(super) struct TableChanged;
 
+/// The time has come to close connections that have been idle.
+pub(super) struct Sweep;
+
 // To a Provider.
 
 /// Asks for a permit. The answer comes at once, or after a wait in the queue.
@@ -131,6 +134,9 @@ pub(super) enum CheckHealth {
     Probe(Box<Permit>),
 }
 
+/// Nobody can send a request any more. The system shuts down once the last one has ended.
+pub(super) struct Released;
+
 // To any actor.
 
 /// Stops it at once.
@@ -145,5 +151,5 @@ macro_rules! unit_messages {
     };
 }
 
-unit_messages!(HealthChanged, TableChanged, CheckHealth, Stop);
+unit_messages!(HealthChanged, TableChanged, Sweep, CheckHealth, Released, Stop);
 unit_messages!(Admit, Outcome, Progress, ClusterUpdate, Admin, Ping, PingResult, Republish);

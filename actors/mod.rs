@@ -28,7 +28,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::clock::now;
 use actix::{Actor, Context};
 pub use router::Router;
-pub(crate) use supervisor::{Supervisor, SystemHandle, ValidatedConfig};
+pub(crate) use supervisor::{StopGuard, Supervisor, SystemHandle, ValidatedConfig};
 
 /// A context without a mailbox limit. A full mailbox would only reorder messages: admission is what bounds the load.
 fn unbounded_context<A: Actor<Context = Context<A>>>() -> Context<A> {

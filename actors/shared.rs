@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
 };
 
-use actix::Addr;
+use actix::{Addr, WeakAddr};
 use rand::{SeedableRng, rngs::SmallRng};
 
 use super::Router;
@@ -33,8 +33,11 @@ pub(super) struct Shared {
     pub cluster: Cluster,
     pub telemetry: Telemetry,
     pub memory: MemoryBudget,
-    routers: Mutex<Vec<Addr<Router>>>,
+    /// Weak, so that a Router stops when the application drops its address.
+    routers: Mutex<Vec<WeakAddr<Router>>>,
     rng: Mutex<SmallRng>,
+    /// Begins the ids that we give requests, so that they differ between processes.
+    pub id_prefix: String,
     serial: AtomicU64,
     running: AtomicU64,
     is_stopping: AtomicBool,
@@ -65,6 +68,7 @@ impl Shared {
             memory: MemoryBudget::new(config.queue.max_buffered),
             routers: Mutex::default(),
             rng: rng.into(),
+            id_prefix: format!("req_{:012x}_", rand::random::<u64>() >> 16),
             serial: AtomicU64::new(0),
             running: AtomicU64::new(0),
             is_stopping: AtomicBool::new(false),
@@ -79,16 +83,16 @@ impl Shared {
     }
 
     /// Registers a Router, and gives it a source of randomness.
-    pub fn register(&self, router: Addr<Router>) -> SmallRng {
+    pub fn register(&self, router: WeakAddr<Router>) -> SmallRng {
         lock(&self.routers).push(router);
         SmallRng::from_rng(&mut *lock(&self.rng))
     }
 
-    /// The Routers whose threads still run.
+    /// The Routers that still run.
     pub fn routers(&self) -> Vec<Addr<Router>> {
         let mut routers = lock(&self.routers);
-        routers.retain(Addr::connected);
-        routers.clone()
+        routers.retain(|router| router.upgrade().is_some());
+        routers.iter().filter_map(WeakAddr::upgrade).collect()
     }
 
     /// A number that has not been given out before, and is larger than all that have.

@@ -7,8 +7,9 @@
 use std::{
     pin::pin,
     sync::{
-        Once, OnceLock,
+        Arc, Mutex, OnceLock, Weak,
         atomic::{AtomicU64, Ordering::SeqCst},
+        mpsc,
     },
     thread,
     time::{Duration, Instant},
@@ -51,22 +52,35 @@ fn micros(duration: Duration) -> u64 {
     duration.as_micros() as u64
 }
 
-/// Starts the thread that finds pauses, unless it runs. Without it, this clock is tokio's.
-pub(crate) fn watch_for_pauses() {
-    static STARTED: Once = Once::new();
+/// The thread that finds pauses runs while one of these is kept. Without it, this clock is tokio's.
+pub(crate) struct PauseWatcher {
+    _stop: mpsc::Sender<()>,
+}
+
+/// Starts that thread, unless it runs.
+pub(crate) fn watch_for_pauses() -> Option<Arc<PauseWatcher>> {
+    static RUNNING: Mutex<Weak<PauseWatcher>> = Mutex::new(Weak::new());
     // Unit tests share one process, and need a clock that only they move.
     if cfg!(test) {
-        return;
+        return None;
     }
-    STARTED.call_once(|| {
-        let _ = thread::Builder::new().name("understudy-clock".into()).spawn(|| {
-            let pauses = PAUSES.get_or_init(|| Pauses::new(Instant::now()));
-            loop {
-                thread::sleep(TICK);
-                pauses.tick(Instant::now());
-            }
-        });
-    });
+    let mut running = RUNNING.lock().ok()?;
+    if let Some(watcher) = running.upgrade() {
+        return Some(watcher);
+    }
+    let (stop, stopped) = mpsc::channel();
+    thread::Builder::new().name("understudy-clock".into()).spawn(move || tick_until(&stopped)).ok()?;
+    let watcher = Arc::new(PauseWatcher { _stop: stop });
+    *running = Arc::downgrade(&watcher);
+    Some(watcher)
+}
+
+fn tick_until(stopped: &mpsc::Receiver<()>) {
+    let pauses = PAUSES.get_or_init(|| Pauses::new(Instant::now()));
+    while stopped.recv_timeout(TICK) == Err(mpsc::RecvTimeoutError::Timeout) {
+        pauses.tick(Instant::now());
+    }
+    pauses.horizon.store(u64::MAX, SeqCst);
 }
 
 fn lag() -> Duration {

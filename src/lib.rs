@@ -39,20 +39,26 @@ mod types;
 mod upstream;
 mod wire;
 
-pub use actix::Addr;
+pub use actix::{Addr, MailboxError, Recipient};
 pub use actors::Router;
 pub use api::{
-    Complete, CompleteStream, CountTokens, Drain, Embed, Embeddings, Enable, Events, GetCostReport, GetMetrics,
-    GetStatus, Reconfigure, Reply, ReplyStream, ResetBreaker, Shutdown, SseStream, StoredResponse, StreamEvent,
-    Subscribe, SubscribeRecipient, TokenCount,
+    Complete, CompleteStream, Conversation, CountTokens, Drain, Embed, Embeddings, Enable, Events, GetCostReport,
+    GetMetricFamilies, GetMetrics, GetStatus, Reconfigure, Reply, ReplyStream, ResetBreaker, Shutdown, SseStream,
+    StoredResponse, StreamEvent, Subscribe, SubscribeRecipient, TokenCount, ToolChoice,
 };
+pub use bytes::Bytes;
 #[doc(inline)]
 pub use config::{Config, ConfigError, ProviderConfig};
+pub use futures_util::future::BoxFuture;
+#[cfg(feature = "schemars")]
+pub use schemars;
 pub use system::Understudy;
 pub use types::{
-    Attempt, AuthHeaders, AuthRequest, Authorize, BoxError, BreakerState, Cached, Cost, CostReport, CostRow, Ending,
-    Error, ErrorKind, Event, FinishReason, Health, Incident, ModelStatus, Percentiles, Priority, ProviderStatus,
-    Purpose, Race, RedisStatus, Requests, Slice, Status, ToolCall, Totals, Usage, Usd, Verdict, Vitals,
+    Attempt, AuthHeaders, AuthRequest, Authorize, BoxError, BreakerState, Cached, Cost, CostReport, CostRow,
+    CustomError, CustomProvider, CustomReply, CustomRequest, Effort, Ending, Error, ErrorKind, Event, FinishReason,
+    Health, Incident, MetricFamily, MetricKind, MetricSample, Metrics, ModelStatus, Percentiles, Priority,
+    ProviderStatus, Purpose, Race, RedisStatus, RequestInfo, Requests, Slice, Status, ToolCall, Totals, Turn,
+    TurnState, Usage, Usd, Verdict, Vitals,
 };
 #[cfg(feature = "redis")]
 pub use {

@@ -37,6 +37,9 @@ impl Router {
     fn check_job(&mut self, message: Complete) -> Result<(Request, Options), Error> {
         queue(&self.context.shared)?;
         let (request, options) = message.into_parts(ReplyForm::Plain)?;
+        options.checks.is_empty().ok_or_else(|| {
+            Error::invalid("a job may run in another process, so it cannot have `accept` or `output`")
+        })?;
         let route = self.context.table.route(&request.model)?.clone();
         self.candidates(&route, &request, &options)?;
         Ok((request, options))

@@ -193,7 +193,8 @@ impl Provider {
         }
         if attempt.verdict == Verdict::Throttled {
             let hint = report.failure.as_ref().and_then(|failure| failure.retry_after);
-            self.emit(Event::Throttled { provider: self.name(), model: attempt.model.clone(), hint });
+            let request = attempt.request.clone().unwrap_or_default();
+            self.emit(Event::Throttled { request, provider: self.name(), model: attempt.model.clone(), hint });
         }
         if attempt.verdict.is_failure() {
             self.emit(Event::AttemptFailed(attempt));

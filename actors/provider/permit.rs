@@ -18,7 +18,7 @@ use crate::{
         Grant, RaceReason, Refusal,
         provider::{FirstContent, RaceResult, Report},
     },
-    types::{Api, Attempt, Cost, Delivery, Failure, Purpose, Totals, Usage, Verdict},
+    types::{Api, Attempt, Cost, Delivery, Failure, Purpose, RequestInfo, Totals, Usage, Verdict},
     upstream::{FirstResponse, ResponseMeta, UpstreamStream},
     wire::Billing,
 };
@@ -31,6 +31,8 @@ pub(in crate::actors) struct Permit {
     pub lease: Option<QuotaLease>,
     /// The time for each token, of a stream that was too short to report that while it ran.
     pub pace: Option<Duration>,
+    /// `None` for a probe.
+    pub request: Option<Arc<RequestInfo>>,
     response: ResponseMeta,
     /// The usage that the provider has reported so far.
     billing: Option<Billing>,
@@ -51,6 +53,7 @@ impl Permit {
             charge,
             lease: None,
             pace: None,
+            request: None,
             response: ResponseMeta::default(),
             billing: None,
             estimated_output: 0,
@@ -141,6 +144,7 @@ impl Permit {
             cost,
             left_out: left_out.unwrap_or(&self.response.left_out).clone(),
             request_id: request_id.or(self.response.request_id.as_ref()).cloned(),
+            request: self.request.clone(),
         }
     }
 

@@ -7,8 +7,9 @@ use bytes::Bytes;
 use super::failover::FailoverLoop;
 use crate::{
     actors::now,
-    api::ReplyMeta,
+    api::{Reply, ReplyMeta},
     clock::timeout_at,
+    policy::request::Candidate,
     store::{CacheKey, CacheMode, CachedResponse, Kind, Leader, Lookup},
     types::{Attempt, Cached, Error, ErrorKind, Event, Totals},
     wire::headers::affects_answer,
@@ -87,8 +88,9 @@ impl CacheAccess {
             hit.meta.attempts = error.attempts().into();
             return Ok(hit);
         }
-        // A leader with a deadline of its own does not speak for followers, who may have more time.
-        if let Some(leader) = leader.filter(|_| failover.context.options.deadline.is_none()) {
+        // A leader with a deadline or checks of its own does not speak for followers, who may ask for less.
+        let options = &failover.context.options;
+        if let Some(leader) = leader.filter(|_| options.deadline.is_none() && options.checks.is_empty()) {
             leader.share(Err(error.clone()));
         }
         Err(error)
@@ -108,17 +110,27 @@ impl CacheAccess {
         self.leader.as_ref().map(Leader::no_followers)
     }
 
-    /// Stores the answer that `origin` gave, if it is one for the cache.
-    pub fn store(&mut self, body: &[u8], origin: &Attempt) {
-        if let Some(leader) = self.leader.take() {
+    /// Stores the answer that `origin` gave, if it is one for the cache. A last resort's must not outlast the outage.
+    pub fn store(&mut self, body: &[u8], origin: &Attempt, candidate: &Candidate) {
+        if let Some(leader) = self.leader.take().filter(|_| !candidate.is_last_resort) {
             leader.store(body, origin.clone(), now());
         }
     }
 }
 
-/// A reload may have taken the model that gave a response out of the route.
+/// A reload may have taken the model that gave a response out of the route, and its request may have had no checks.
 fn is_usable(response: &CachedResponse, failover: &FailoverLoop) -> bool {
-    failover.context.route.includes(&response.origin, &failover.request.model)
+    let FailoverLoop { context, request, trace, .. } = failover;
+    let reply = || {
+        Reply::new(
+            request.api,
+            response.body.clone(),
+            None,
+            ReplyMeta::new(&response.origin, Vec::new(), None, &trace.request),
+        )
+    };
+    context.route.includes(&response.origin, &request.model)
+        && context.options.checks.iter().all(|check| check(&reply()).is_ok())
 }
 
 fn serve(response: &CachedResponse, how: Cached, failover: &FailoverLoop) -> Hit {
@@ -127,5 +139,5 @@ fn serve(response: &CachedResponse, how: Cached, failover: &FailoverLoop) -> Hit
     shared.telemetry.emit(Event::CacheStoodIn(how));
     let saved = Totals::of_call(origin.usage, origin.cost, origin.duration);
     shared.ledger.transact(|accounts| accounts.record(&origin.provider, &"".into(), Kind::Saved, saved));
-    Hit { body: response.body.clone(), meta: ReplyMeta::new(origin, Vec::new(), Some(how)) }
+    Hit { body: response.body.clone(), meta: ReplyMeta::new(origin, Vec::new(), Some(how), &failover.trace.request) }
 }

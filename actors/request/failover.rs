@@ -13,7 +13,7 @@ use std::{
 use tokio::time::{Sleep, sleep_until};
 
 use super::{
-    RequestContext,
+    RequestContext, acceptance,
     admission::{Admission, PendingAdmission},
     cache::CacheAccess,
     errors,
@@ -76,8 +76,15 @@ impl FailoverLoop {
                         Err(refusal) => Cause::Refused(pending.candidate, refusal),
                     }
                 }
-                LoopEvent::Attempt(index, AttemptEvent::Answered(response)) => {
-                    return Ok((self.on_success(index), response));
+                LoopEvent::Attempt(index, AttemptEvent::Answered(mut response)) => {
+                    let verdict = match &mut response {
+                        FirstResponse::Plain(reply, _) => acceptance::check(self, &self.in_flight[index], reply),
+                        FirstResponse::Stream(_) => Ok(()),
+                    };
+                    match verdict {
+                        Ok(()) => return Ok((self.on_success(index), response)),
+                        Err(failure) => self.on_failure(index, failure),
+                    }
                 }
                 LoopEvent::Attempt(index, AttemptEvent::Failed(failure)) => self.on_failure(index, failure),
                 LoopEvent::Attempt(index, AttemptEvent::Overdue(reason)) => {
@@ -100,7 +107,7 @@ impl FailoverLoop {
             model: self.request.model.clone(),
             has_stale_answer: cache.has_stale(self),
         };
-        let (plan, step) = self.context.router.address.send(failover).await?.ok_or_else(Error::internal)?;
+        let (plan, step) = self.context.address.send(failover).await?.ok_or_else(Error::internal)?;
         self.plan = plan;
         Ok(step)
     }
@@ -174,7 +181,8 @@ impl FailoverLoop {
         Ok(())
     }
 
-    fn start_attempt(&mut self, index: usize, permit: Box<Permit>) {
+    fn start_attempt(&mut self, index: usize, mut permit: Box<Permit>) {
+        permit.request = Some(self.trace.request.clone());
         let now = now();
         let id = self.plan.started(index, now);
         let candidate = &self.plan.candidates()[index];
@@ -191,7 +199,7 @@ impl FailoverLoop {
         };
         let client = self.context.router.clients[target.provider_index].clone();
         let response = upstream.send(client, self.context.shared().memory.permit(), now);
-        let span = self.trace.on_attempt(&permit, self.in_flight.last(), &self.context.options, now);
+        let span = self.trace.on_attempt(&permit, self.in_flight.last(), now);
         self.in_flight.push(InFlight::start(id, index, permit, &self.request, response, span, now));
         if self.in_flight.len() > 1 {
             self.in_flight.iter_mut().for_each(|attempt| attempt.was_raced = true);

@@ -4,6 +4,7 @@
 //! handed over, and a stream is passed on by the [`Relay`]. Whatever the task holds is returned when it is dropped, so
 //! it may be cancelled at any await.
 
+mod acceptance;
 mod admission;
 mod background;
 mod cache;
@@ -17,7 +18,7 @@ mod trace;
 
 use std::{panic::AssertUnwindSafe, pin::pin, rc::Rc, sync::Arc};
 
-use bytes::Bytes;
+use actix::Addr;
 use futures_util::{FutureExt, future::OptionFuture};
 
 use self::{
@@ -34,7 +35,7 @@ pub(super) use self::{
 };
 use super::{
     now,
-    router::{Route, RouterContext, Target},
+    router::{Route, Router, RouterContext, Target},
     shared::{RunningRequest, Shared},
 };
 use crate::{
@@ -42,13 +43,14 @@ use crate::{
     config::Config,
     policy::request::{Candidate, Cause, Plan, Step},
     store::MemoryPermit,
-    types::Error,
+    types::{Error, RequestInfo},
     upstream::FirstResponse,
-    wire::{Accepted, Request},
+    wire::{self, Accepted, Request},
 };
 
 /// What does not change while a request runs.
 pub(super) struct RequestContext {
+    pub address: Addr<Router>,
     pub router: Rc<RouterContext>,
     pub route: Arc<Route>,
     pub options: Options,
@@ -87,11 +89,12 @@ impl RequestTask {
     pub fn new(
         context: RequestContext,
         request: Request,
+        info: RequestInfo,
         plan: Plan,
         memory: MemoryPermit,
         running: RunningRequest,
     ) -> Self {
-        let trace = RequestTrace::new(&request, &context.options, running);
+        let trace = RequestTrace::new(&request, info, &context.options, running);
         Self { failover: FailoverLoop::new(context, request, plan, trace), cache: CacheAccess::default(), memory }
     }
 
@@ -111,28 +114,39 @@ impl RequestTask {
     }
 
     pub async fn answer_plain<T: From<Reply>>(&mut self, first_step: Step, caller: &mut Caller<T>) {
-        let (body, meta) = match self.find_source(first_step, caller).await {
-            Some(Source::Cache(hit)) => (hit.body, hit.meta),
-            Some(Source::Provider(attempt, FirstResponse::Plain(reply, _))) => self.finish_plain(attempt, reply).await,
+        let (body, answer, meta) = match self.find_source(first_step, caller).await {
+            Some(Source::Cache(hit)) => (hit.body, None, hit.meta),
+            Some(Source::Provider(attempt, FirstResponse::Plain(reply, _))) => {
+                let meta = self.finish_plain(attempt, &reply).await;
+                (reply.body, reply.answer, meta)
+            }
             Some(Source::Provider(..)) => return self.fail(Error::internal(), caller),
             None => return,
         };
         self.failover.trace.finish(Ok(&meta));
-        caller.reply(Ok(Reply::new(self.failover.request.api, body, meta).into()));
+        caller.reply(Ok(Reply::new(self.failover.request.api, body, answer, meta).into()));
     }
 
     pub async fn answer_streamed(&mut self, first_step: Step, caller: &mut Caller<ReplyStream>) {
-        match self.find_source(first_step, caller).await {
-            Some(Source::Cache(hit)) => {
-                self.failover.trace.finish(Ok(&hit.meta));
-                caller.reply(Ok(ReplyStream::replay(self.failover.request.api, hit.body, hit.meta)));
-            }
+        let (body, meta) = match self.find_source(first_step, caller).await {
             Some(Source::Provider(attempt, FirstResponse::Stream(stream))) => {
-                Box::pin(Relay::run(self, attempt, stream, caller)).await;
+                return Box::pin(Relay::run(self, attempt, stream, caller)).await;
             }
-            Some(Source::Provider(..)) => self.fail(Error::internal(), caller),
-            None => {}
-        }
+            Some(Source::Provider(attempt, FirstResponse::Plain(reply, _))) => {
+                let meta = Box::pin(self.finish_plain(attempt, &reply)).await;
+                (reply.body, meta)
+            }
+            Some(Source::Cache(hit)) => (hit.body, hit.meta),
+            None => return,
+        };
+        // A request with checks has been sent as a plain one.
+        let request = &self.failover.request;
+        let api = request.api;
+        let Ok(events) = (if request.is_stream { Ok(body) } else { wire::as_stream(&body, api) }) else {
+            return self.fail(Error::internal(), caller);
+        };
+        self.failover.trace.finish(Ok(&meta));
+        caller.reply(Ok(ReplyStream::replay(api, events, meta)));
     }
 
     /// Finds the beginning of an answer. Without one, the caller has been told why or has left.
@@ -177,7 +191,7 @@ impl RequestTask {
         Ok(Source::Provider(attempt, response))
     }
 
-    async fn finish_plain(&mut self, mut attempt: InFlight, reply: Accepted) -> (Bytes, ReplyMeta) {
+    async fn finish_plain(&mut self, mut attempt: InFlight, reply: &Accepted) -> ReplyMeta {
         let FailoverLoop { context, request, trace, plan, .. } = &mut self.failover;
         if request.is_background
             && let Some(id) = &reply.stored_id
@@ -187,14 +201,14 @@ impl RequestTask {
             background::settle_at_end(context.router.clone(), provider, id.clone(), charge);
         }
         let record = attempt.finish(None, now());
-        sticky::record_holder(context, reply.stored_id, &attempt);
+        sticky::record_holder(context, reply.stored_id.clone(), &attempt);
         let conversations = &context.shared().conversations;
         if conversations.wants(request) {
             let holder = Some(attempt.permit.provider.settings().issuer);
             Box::pin(conversations.keep(&context.options.credential, request, reply.body.clone(), holder)).await;
         }
-        self.cache.store(&reply.body, &record);
-        (reply.body, trace.take_meta(record))
+        self.cache.store(&reply.body, &record, &plan.candidates()[attempt.candidate]);
+        trace.take_meta(record)
     }
 
     fn fail<T>(&mut self, error: Error, caller: &mut Caller<T>) {

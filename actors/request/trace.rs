@@ -18,12 +18,13 @@ use crate::{
     api::{Options, ReplyMeta},
     policy::RaceReason,
     telemetry::{Finished, SPANS},
-    types::{Api, Attempt, Cached, Ending, Error, ErrorKind, Failure, Verdict},
+    types::{Api, Attempt, Cached, Ending, Error, ErrorKind, Failure, RequestInfo, Verdict},
     wire::Request,
 };
 
 /// A request that is dropped before [`finish`](Self::finish) counts as abandoned.
 pub(super) struct RequestTrace {
+    pub request: Arc<RequestInfo>,
     /// The attempts that have ended.
     pub attempts: Vec<Attempt>,
     span: Span,
@@ -48,7 +49,7 @@ fn operation(api: Api) -> &'static str {
 }
 
 impl RequestTrace {
-    pub fn new(request: &Request, options: &Options, running: RunningRequest) -> Self {
+    pub fn new(request: &Request, info: RequestInfo, options: &Options, running: RunningRequest) -> Self {
         let span = info_span!(
             target: SPANS,
             parent: options.parent.as_ref().and_then(Span::id),
@@ -56,11 +57,12 @@ impl RequestTrace {
             gen_ai.operation.name = operation(request.api),
             gen_ai.request.model = &*request.model,
             gen_ai.request.stream = request.is_stream,
-            request.id = options.request_id(),
+            request.id = info.id,
             "error.type" = Empty,
             otel.status_code = Empty,
         );
         Self {
+            request: info.into(),
             attempts: Vec::with_capacity(1),
             span,
             arrived: now(),
@@ -73,13 +75,13 @@ impl RequestTrace {
     }
 
     /// Records that an attempt starts, perhaps beside one that is `running`, and returns its span.
-    pub fn on_attempt(&mut self, permit: &Permit, running: Option<&InFlight>, options: &Options, now: Instant) -> Span {
+    pub fn on_attempt(&mut self, permit: &Permit, running: Option<&InFlight>, now: Instant) -> Span {
         self.queued.get_or_insert(now - self.arrived);
         let provider = permit.provider.settings();
         let departure = self.last_failure.take().or_else(|| running.map(Departure::of_race));
         if let Some(from) = departure.filter(|from| from.provider != provider.name) {
             let telemetry = &self.running.shared().telemetry;
-            telemetry.failover(&from.provider, &provider.name, from.verdict, &from.cause, options.request_id(), now);
+            telemetry.failover(&from.provider, &provider.name, from.verdict, &from.cause, &self.request, now);
         }
         let operation = operation(permit.grant.api);
         let model = &*permit.grant.model;
@@ -116,7 +118,7 @@ impl RequestTrace {
 
     /// Moves all attempts into the description of the answer that the `last` one gave.
     pub fn take_meta(&mut self, last: Attempt) -> ReplyMeta {
-        let mut meta = ReplyMeta::new(&last, std::mem::take(&mut self.attempts), None);
+        let mut meta = ReplyMeta::new(&last, std::mem::take(&mut self.attempts), None, &self.request);
         meta.attempts.push(last);
         meta
     }
@@ -142,7 +144,7 @@ impl RequestTrace {
     fn report(&self, finished: Finished) {
         let timed =
             Finished { duration: now() - self.arrived, queued: self.queued, first_token: self.first_token, ..finished };
-        self.running.shared().telemetry.finished(&timed);
+        self.running.shared().telemetry.finished(&self.request, &timed);
     }
 }
 
@@ -166,8 +168,8 @@ impl Departure {
 }
 
 /// Reports a request that was refused before it had a task.
-pub(in crate::actors) fn record_refusal(shared: &Shared, error: &Error) {
-    shared.telemetry.finished(&failed(error));
+pub(in crate::actors) fn record_refusal(shared: &Shared, request: RequestInfo, error: &Error) {
+    shared.telemetry.finished(&request.into(), &failed(error));
 }
 
 pub(super) fn record_attempt(span: &Span, attempt: &Attempt) {

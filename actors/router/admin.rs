@@ -8,11 +8,11 @@ use super::Router;
 use crate::{
     actors::messages::Admin,
     api::{
-        Drain, Enable, Events, GetCostReport, GetMetrics, GetStatus, Reconfigure, ResetBreaker, Shutdown, Subscribe,
-        SubscribeRecipient,
+        Drain, Enable, Events, GetCostReport, GetMetricFamilies, GetMetrics, GetStatus, Reconfigure, ResetBreaker,
+        Shutdown, Subscribe, SubscribeRecipient,
     },
     config::ConfigError,
-    types::{CostReport, Error, Event, Status},
+    types::{CostReport, Error, Event, Metrics, Status},
 };
 
 impl Handler<GetStatus> for Router {
@@ -37,13 +37,22 @@ impl Handler<GetStatus> for Router {
     }
 }
 
+impl Handler<GetMetricFamilies> for Router {
+    type Result = ResponseFuture<Metrics>;
+
+    fn handle(&mut self, _: GetMetricFamilies, actor: &mut Context<Self>) -> Self::Result {
+        let status = self.handle(GetStatus, actor);
+        let shared = self.context.shared.clone();
+        Box::pin(async move { shared.telemetry.metrics(&status.await) })
+    }
+}
+
 impl Handler<GetMetrics> for Router {
     type Result = ResponseFuture<String>;
 
     fn handle(&mut self, _: GetMetrics, actor: &mut Context<Self>) -> Self::Result {
-        let status = self.handle(GetStatus, actor);
-        let shared = self.context.shared.clone();
-        Box::pin(async move { shared.telemetry.metrics(&status.await) })
+        let metrics = self.handle(GetMetricFamilies, actor);
+        Box::pin(async move { metrics.await.to_string() })
     }
 }
 
@@ -150,6 +159,15 @@ mod internal {
         actors::supervisor::ping,
         api::internal::{FindRoute, GetMemoryBudget, GetReadiness, PingProvider, Reload},
     };
+
+    #[cfg(feature = "tower")]
+    impl Handler<crate::api::internal::RunOnRouter> for Router {
+        type Result = ();
+
+        fn handle(&mut self, message: crate::api::internal::RunOnRouter, actor: &mut Context<Self>) {
+            actix_rt::spawn(message.0(actix::AsyncContext::address(actor)));
+        }
+    }
 
     impl Handler<GetReadiness> for Router {
         type Result = bool;

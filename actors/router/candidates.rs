@@ -44,7 +44,9 @@ impl Router {
         order(&mut choices, table.settings.config.routing.balance, options.affinity.as_deref(), &mut self.rng);
         let candidate = |choice: &Choice| {
             let latency = Some(choice.latency).filter(|latency| !latency.is_zero());
-            Candidate::new(choice.index, route.targets[choice.index].settings(), latency)
+            let target = &route.targets[choice.index];
+            let candidate = Candidate::new(choice.index, target.settings(), latency);
+            if target.rules.is_last_resort { candidate.into_last_resort() } else { candidate }
         };
         Ok(choices.iter().map(candidate).collect())
     }

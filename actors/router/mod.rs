@@ -10,14 +10,14 @@ mod table;
 
 use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
 
-use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message, MessageResult};
+use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message, MessageResult, WeakAddr};
 use rand::rngs::SmallRng;
 use tokio::sync::Notify;
 
 pub(super) use self::table::{Route, Table, Target};
 use super::{
-    SystemHandle, catch_panic,
-    messages::{Failover, HealthChanged, Republish, Stop, TableChanged},
+    StopGuard, SystemHandle, catch_panic,
+    messages::{Failover, HealthChanged, Republish, Stop, Sweep, TableChanged},
     now,
     request::{Caller, Deferred, RequestContext, RequestTask, record_refusal},
     shared::Shared,
@@ -31,13 +31,15 @@ use crate::{
         request::{Cause, Plan, Situation, Step},
     },
     store::{MemoryBudget, lock},
-    types::{Error, Health},
+    types::{Error, Health, RequestInfo, one_line},
     upstream::Client,
     wire::Request,
 };
 
 /// Connections that have been idle for one to two of these are closed.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
+/// With fewer requests running, another thread would only add a hop.
+const MIN_RUNNING_TO_SHARE: u64 = 2;
 
 /// The actor that applications send their messages to: [`Complete`], [`CompleteStream`],
 /// [`GetStatus`](crate::GetStatus), [`Shutdown`](crate::Shutdown) and the rest. Its address comes from
@@ -47,11 +49,16 @@ pub struct Router {
     pub(super) context: Rc<RouterContext>,
     unhealthy: Unhealthy,
     rng: SmallRng,
+    /// The Routers on other threads that it shares its requests with, and whose turn it is. The last turn is its own.
+    workers: Vec<Addr<Router>>,
+    turn: usize,
+    /// Set if the application has its address.
+    _guard: Option<Arc<StopGuard>>,
 }
 
 /// What the request tasks of one Router share. A reload makes a new one, and running requests keep the old.
 pub(super) struct RouterContext {
-    pub address: Addr<Router>,
+    address: WeakAddr<Router>,
     pub table: Arc<Table>,
     /// This thread's client for each provider, in the order of the settings.
     pub clients: Vec<Rc<Client>>,
@@ -60,10 +67,15 @@ pub(super) struct RouterContext {
 }
 
 impl RouterContext {
-    fn new(address: Addr<Router>, system: &SystemHandle, stopped: Rc<Notify>) -> Rc<Self> {
+    fn new(address: WeakAddr<Router>, system: &SystemHandle, stopped: Rc<Notify>) -> Rc<Self> {
         let table = system.table();
         let clients = table.providers.iter().map(|provider| Rc::new(Client::new(provider.connector.clone()))).collect();
         Rc::new(Self { address, table, clients, stopped, shared: system.shared.clone() })
+    }
+
+    /// The Router's address, which keeps it running.
+    fn address(&self) -> Result<Addr<Router>, Error> {
+        self.address.upgrade().ok_or_else(Error::shutting_down)
     }
 }
 
@@ -92,15 +104,24 @@ impl Actor for Router {
 }
 
 impl Router {
-    /// Starts a Router on this thread.
-    pub(crate) fn launch(system: SystemHandle) -> Addr<Self> {
-        let mut actor: Context<Self> = super::unbounded_context();
-        // Not in `started`, which actix also calls when it drops an actor that never ran, with no timers left.
-        actor.run_interval(SWEEP_INTERVAL, |router, _| router.context.clients.iter().for_each(|client| client.sweep()));
+    /// Starts a Router on this thread. It stops when its last address is dropped.
+    pub(crate) fn launch(system: SystemHandle, guard: Option<Arc<StopGuard>>, workers: Vec<Addr<Self>>) -> Addr<Self> {
+        let actor: Context<Self> = super::unbounded_context();
+        let address = actor.address().downgrade();
+        actix_rt::spawn(sweep_regularly(address.clone()));
         // Registered first, so that a reload is either in the table or still to be announced.
-        let rng = system.shared.register(actor.address());
-        let context = RouterContext::new(actor.address(), &system, Rc::default());
-        actor.run(Self { system, context, unhealthy: Unhealthy::default(), rng })
+        let rng = system.shared.register(address.clone());
+        let context = RouterContext::new(address, &system, Rc::default());
+        actor.run(Self { system, context, unhealthy: Unhealthy::default(), rng, workers, turn: 0, _guard: guard })
+    }
+
+    /// The Router that should run the next request, unless that is this one.
+    fn next_worker(&mut self) -> Option<Addr<Self>> {
+        if self.workers.is_empty() || self.context.shared.running() < MIN_RUNNING_TO_SHARE {
+            return None;
+        }
+        self.turn = (self.turn + 1) % (self.workers.len() + 1);
+        self.workers.get(self.turn).cloned()
     }
 
     /// Runs a request as a task of its own, or refuses it. `wrap` makes the message that it came in.
@@ -114,13 +135,21 @@ impl Router {
     where
         Self: Handler<M>,
     {
+        if let Some(worker) = self.next_worker() {
+            let own = self.context.address();
+            return Deferred::from_future(async move {
+                let _keeps_system_running = own;
+                worker.send(wrap(message)).await?
+            });
+        }
         if message.unparsed_size() > blocking::MAX_INLINE_SIZE {
             return Deferred::from_future(self.parse_and_resend(message, form, wrap));
         }
-        match catch_panic(|| self.accept(message, form)).unwrap_or_else(|| Err(Error::internal())) {
+        let mut info = RequestInfo::default();
+        match catch_panic(|| self.accept(message, form, &mut info)).unwrap_or_else(|| Err(Error::internal())) {
             Ok((task, first_step)) => task.spawn(first_step, run),
             Err(error) => {
-                record_refusal(&self.context.shared, &error);
+                record_refusal(&self.context.shared, info, &error);
                 Deferred::ready(Err(error))
             }
         }
@@ -138,31 +167,45 @@ impl Router {
         F: FnOnce(Complete) -> M,
     {
         let context = self.context.clone();
+        let address = context.address();
         async move {
             let parsed = blocking::run(move || catch_panic(|| message.into_parsed(form))).await;
             match parsed.unwrap_or_else(|| Err(Error::internal())) {
-                Ok(message) => context.address.send(wrap(message)).await?,
+                Ok(message) => address?.send(wrap(message)).await?,
                 Err(error) => {
-                    record_refusal(&context.shared, &error);
+                    record_refusal(&context.shared, RequestInfo::default(), &error);
                     Err(error)
                 }
             }
         }
     }
 
-    /// Makes a request's task, and decides its first step.
-    fn accept(&mut self, message: Complete, form: ReplyForm) -> Result<(RequestTask, Step), Error> {
+    /// Makes a request's task, and decides its first step. If it is refused, `info` has what is known of it.
+    fn accept(
+        &mut self,
+        mut message: Complete,
+        form: ReplyForm,
+        info: &mut RequestInfo,
+    ) -> Result<(RequestTask, Step), Error> {
         let router = self.context.clone();
         let config = &router.table.settings.config;
+        let serial = router.shared.next_serial();
+        info.id = message.options.request_id().map_or_else(|| format!("{}{serial}", router.shared.id_prefix), one_line);
+        info.tags = std::mem::take(&mut message.options.tags);
         let running = router.shared.begin_request()?;
         let (mut request, options) = message.into_parts(form)?;
+        info.route = request.model.clone();
+        let route = router.table.route(&request.model)?.clone();
+        let options = route.with_own_checks(options, &request)?;
+        // A reply must be whole to be checked.
+        if !options.checks.is_empty() {
+            request = request.into_plain()?;
+        }
         request.trust_as_read_only(&config.retry.read_only_tools);
         let mut memory = router.shared.memory.permit();
         if !memory.grow(request.object.bytes().len()) {
             return Err(MemoryBudget::full());
         }
-        let route = router.table.route(&request.model)?.clone();
-
         let candidates = self.candidates(&route, &request, &options)?;
         let mut plan = Plan::new(candidates, options.deadline.unwrap_or(config.timeouts.deadline), now());
         plan.has_side_effects = request.has_side_effects();
@@ -174,8 +217,8 @@ impl Router {
             Failover { cause: Cause::Ready, plan, route, model: request.model.clone(), has_stale_answer: false };
         let route = failover.route.clone();
         let (plan, first_step) = self.decide(failover);
-        let context = RequestContext { serial: router.shared.next_serial(), router, route, options };
-        Ok((RequestTask::new(context, request, plan, memory, running), first_step))
+        let context = RequestContext { serial, address: router.address()?, router, route, options };
+        Ok((RequestTask::new(context, request, std::mem::take(info), plan, memory, running), first_step))
     }
 
     fn hedge_delay(&self, route: &Route, request: &Request) -> Option<Duration> {
@@ -256,7 +299,24 @@ impl Handler<TableChanged> for Router {
     type Result = ();
 
     fn handle(&mut self, _: TableChanged, actor: &mut Context<Self>) {
-        self.context = RouterContext::new(actor.address(), &self.system, self.context.stopped.clone());
+        self.context = RouterContext::new(actor.address().downgrade(), &self.system, self.context.stopped.clone());
+    }
+}
+
+/// It is no timer of the actor's own, since that would keep the actor running.
+async fn sweep_regularly(router: WeakAddr<Router>) {
+    loop {
+        tokio::time::sleep(SWEEP_INTERVAL).await;
+        let Some(router) = router.upgrade() else { return };
+        router.do_send(Sweep);
+    }
+}
+
+impl Handler<Sweep> for Router {
+    type Result = ();
+
+    fn handle(&mut self, _: Sweep, _: &mut Context<Self>) {
+        self.context.clients.iter().for_each(|client| client.sweep());
     }
 }
 

@@ -7,6 +7,7 @@ use std::{
 
 use crate::{
     actors::provider::ProviderHandle,
+    api::{Options, checks},
     config::{ProviderSettings, RouteMap, Settings, TargetSettings},
     policy::Samples,
     store::lock,
@@ -64,6 +65,14 @@ impl Route {
             target.settings().name == attempt.provider && *target.model_for(requested) == attempt.model
         };
         self.targets.iter().any(is_same)
+    }
+
+    /// The options, with the check that `validate_output` calls for.
+    pub fn with_own_checks(&self, mut options: Options, request: &Request) -> Result<Options, Error> {
+        if self.targets.iter().any(|target| target.rules.validates_output) {
+            options.checks.extend(checks::of_format(request)?);
+        }
+        Ok(options)
     }
 
     pub fn record_latency(&self, request: &Request, latency: Duration) {

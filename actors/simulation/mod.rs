@@ -116,7 +116,8 @@ impl World {
         });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         tokio::task::LocalSet::new().block_on(&runtime, async {
-            let (router, system) = Supervisor::prepare(config, SmallRng::seed_from_u64(seed)).unwrap()();
+            let system = Supervisor::prepare(config, SmallRng::seed_from_u64(seed)).unwrap()();
+            let router = Router::launch(system.clone(), None, Vec::new());
             test(&Self { router, fakes: fakes.clone() }, &fakes).await;
             system.shut_down().await;
         });

@@ -20,8 +20,8 @@ use tokio::{
 pub(super) use self::health_checks::ping;
 pub(crate) use self::validation::ValidatedConfig;
 use super::{
-    Router, catch_panic,
-    messages::{Admin, ClusterUpdate, Stop, TableChanged},
+    catch_panic,
+    messages::{Admin, ClusterUpdate, Released, Stop, TableChanged},
     provider::Provider,
     router::Table,
     shared::Shared,
@@ -29,6 +29,7 @@ use super::{
 use crate::{
     api::Shutdown,
     blocking,
+    clock::{self, PauseWatcher},
     config::{Config, ConfigError},
     store::lock,
     upstream::Connector,
@@ -76,9 +77,22 @@ impl SystemHandle {
         self.stopped()
     }
 
+    pub fn stop_guard(&self) -> StopGuard {
+        StopGuard(self.supervisor.clone())
+    }
+
     pub fn stopped(&self) -> impl Future<Output = ()> + use<> {
         let mut has_stopped = self.has_stopped.clone();
         async move { drop(has_stopped.wait_for(|has_stopped| *has_stopped).await) }
+    }
+}
+
+/// Dropping it shuts the system down, once the last request has ended.
+pub(crate) struct StopGuard(Addr<Supervisor>);
+
+impl Drop for StopGuard {
+    fn drop(&mut self) {
+        self.0.do_send(Released);
     }
 }
 
@@ -91,6 +105,7 @@ pub(crate) struct Supervisor {
     table: Arc<Mutex<Arc<Table>>>,
     pings: SpawnHandle,
     has_stopped: watch::Sender<bool>,
+    _pause_watcher: Option<Arc<PauseWatcher>>,
 }
 
 impl Actor for Supervisor {
@@ -98,33 +113,38 @@ impl Actor for Supervisor {
 }
 
 impl Supervisor {
-    /// Opens the ledger and joins the cluster. The result starts all actors on the thread that calls it, and cannot fail.
-    pub fn prepare(
-        config: Config,
-        rng: SmallRng,
-    ) -> Result<impl FnOnce() -> (Addr<Router>, SystemHandle) + Send + use<>, ConfigError> {
+    /// Opens the ledger and joins the cluster. The result starts the Supervisor and the Providers on the thread that calls it.
+    pub fn prepare(config: Config, rng: SmallRng) -> Result<impl FnOnce() -> SystemHandle + Send + use<>, ConfigError> {
         let validated = ValidatedConfig::new(config)?;
         let shared = Shared::new(&validated.settings, rng).map_err(|error| validated.settings.config.locate(error))?;
         Ok(move || Self::launch(validated, Arc::new(shared)))
     }
 
-    fn launch(validated: ValidatedConfig, shared: Arc<Shared>) -> (Addr<Router>, SystemHandle) {
+    fn launch(validated: ValidatedConfig, shared: Arc<Shared>) -> SystemHandle {
         let ValidatedConfig { settings, connectors } = validated;
         let mut actor = super::unbounded_context();
         let launch_provider = |connector| Provider::launch(connector, &settings, shared.clone(), actor.address());
         let providers = connectors.into_iter().map(launch_provider).collect();
         let table = Arc::new(Mutex::new(Arc::new(Table::new(settings, providers))));
         let (stopping, has_stopped) = watch::channel(false);
-        let mut supervisor =
-            Self { shared: shared.clone(), table: table.clone(), pings: SpawnHandle::default(), has_stopped: stopping };
+        let mut supervisor = Self {
+            shared: shared.clone(),
+            table: table.clone(),
+            pings: SpawnHandle::default(),
+            has_stopped: stopping,
+            _pause_watcher: clock::watch_for_pauses(),
+        };
         supervisor.schedule_pings(&mut actor);
         let system =
             SystemHandle { shared, table, supervisor: actor.run(supervisor), reloading: Arc::default(), has_stopped };
-        let router = Router::launch(system.clone());
+
         actix_rt::spawn(forward_cooldowns(system.clone()));
         #[cfg(feature = "redis")]
-        actix_rt::spawn(super::jobs::work(system.shared.clone(), router.clone()));
-        (router, system)
+        if system.shared.cluster.jobs().is_some() {
+            let router = super::Router::launch(system.clone(), None, Vec::new());
+            actix_rt::spawn(super::jobs::work(system.shared.clone(), router));
+        }
+        system
     }
 
     fn apply(&mut self, validated: ValidatedConfig, actor: &mut Context<Self>) -> Result<(), ConfigError> {
@@ -188,6 +208,18 @@ impl Handler<Shutdown> for Supervisor {
         if self.shared.begin_shutdown() {
             actix_rt::spawn(shut_down(self.shared.clone(), lock(&self.table).clone(), actor.address()));
         }
+    }
+}
+
+impl Handler<Released> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, _: Released, actor: &mut Context<Self>) {
+        actor.run_interval(DRAIN_POLL_INTERVAL, |supervisor, actor| {
+            if supervisor.shared.running() == 0 {
+                supervisor.handle(Shutdown, actor);
+            }
+        });
     }
 }
 

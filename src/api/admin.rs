@@ -10,7 +10,7 @@ use futures_util::{Stream, StreamExt, stream::BoxStream};
 
 use crate::{
     config::{Config, ConfigError},
-    types::{CostReport, Error, Event, Status},
+    types::{CostReport, Error, Event, Metrics, Status},
 };
 
 /// Asks for every provider's health, breaker and load.
@@ -92,6 +92,14 @@ pub struct GetMetrics;
 
 impl Message for GetMetrics {
     type Result = String;
+}
+
+/// Asks for the metrics as data, for an application's own registry.
+#[derive(Clone, Copy, Debug)]
+pub struct GetMetricFamilies;
+
+impl Message for GetMetricFamilies {
+    type Result = Metrics;
 }
 
 /// Takes the provider with this name out of use. Its running attempts finish, and queued requests go elsewhere.

@@ -1,25 +1,25 @@
 //! The messages that ask for an answer.
 
-use std::{
-    fmt,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{fmt, time::Duration};
 
 use actix::Message;
-use actix_http::header::{HeaderMap, HeaderName, HeaderValue};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use actix_http::header::{HeaderName, HeaderValue};
 use bytes::Bytes;
-use serde::Serialize;
 use tracing::Span;
 
-use super::{CountTokens, Reply, ReplyStream, draft::Draft};
+use super::{
+    CountTokens, Options, Reply, ReplyStream,
+    checks::{self, Check},
+    draft::Draft,
+};
 use crate::{
     types::{Api, Error, Priority},
-    upstream::Forwarded,
     wire::{self, Request},
 };
 
+const MAX_TAGS: usize = 16;
+/// For a tag's name and value together.
+const MAX_TAG_LENGTH: usize = 256;
 /// The longest query that is passed on.
 const MAX_QUERY_LENGTH: usize = 2048;
 
@@ -33,7 +33,7 @@ const MAX_QUERY_LENGTH: usize = 2048;
 /// let given = Complete::from_json(r#"{"model": "chat", "messages": [{"role": "user", "content": "Hi"}]}"#)
 ///     .deadline(Duration::from_secs(30));
 /// ```
-#[derive(Default)]
+#[derive(Clone, Default)]
 #[must_use = "a request does nothing until it is sent to a Router"]
 pub struct Complete {
     api: Api,
@@ -46,78 +46,11 @@ pub struct Complete {
     pub(crate) options: Options,
 }
 
-/// What a request asks of us, as opposed to the model.
-#[derive(Default)]
-pub(crate) struct Options {
-    pub deadline: Option<Duration>,
-    pub priority: Priority,
-    pub affinity: Option<String>,
-    pub providers: Option<Vec<String>>,
-    /// The index of the one target of its route that it may use.
-    pub target: Option<usize>,
-    pub forwarded: Forwarded,
-    pub credential: Bytes,
-    pub skips_cache: bool,
-    pub refreshes_cache: bool,
-    pub restarts_on_cut: bool,
-    /// The id of the job that this request runs.
-    pub job: Option<String>,
-    pub dispatch_guard: Option<DispatchGuard>,
-    /// The span in which the request was made.
-    pub parent: Option<Span>,
-}
-
-/// Decides whether a request is sent or withdrawn. Its first attempt and its sender race for it.
-#[derive(Clone, Default)]
-pub(crate) struct DispatchGuard {
-    is_sent: Arc<OnceLock<bool>>,
-    before_side_effects: Option<SideEffectsHook>,
-}
-
-/// Is called before a request with side effects is sent, and returns false if it must not be.
-#[derive(Clone)]
-pub(crate) struct SideEffectsHook(pub Arc<dyn Fn() -> bool + Send + Sync>);
-
-impl DispatchGuard {
-    #[cfg(feature = "redis")]
-    pub fn new(before_side_effects: Option<SideEffectsHook>) -> Self {
-        Self { is_sent: Arc::default(), before_side_effects }
-    }
-
-    /// Returns false if the request has been withdrawn.
-    pub fn dispatch(&self, request: &Request) -> bool {
-        let hook = self.before_side_effects.as_ref().filter(|_| request.has_side_effects());
-        *self.is_sent.get_or_init(|| hook.is_none_or(|SideEffectsHook(may_send)| may_send()))
-    }
-
-    /// Returns false if the request has been sent.
-    #[cfg(feature = "redis")]
-    pub fn withdraw(&self) -> bool {
-        !*self.is_sent.get_or_init(|| false)
-    }
-}
-
 /// The form of reply that a message asks for.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ReplyForm {
     Plain,
     Stream,
-}
-
-impl Options {
-    /// Whether the request may go to the provider with this name.
-    pub fn allows(&self, provider: &str) -> bool {
-        self.providers.as_ref().is_none_or(|names| names.iter().any(|name| name.trim().eq_ignore_ascii_case(provider)))
-    }
-
-    pub fn request_id(&self) -> Option<&str> {
-        self.forwarded.headers.get("x-request-id")?.to_str().ok()
-    }
-
-    /// The headers for a provider that speaks `api`.
-    pub fn headers_for(&self, api: Api) -> HeaderMap {
-        wire::headers::for_provider(&self.forwarded.headers, Some(api))
-    }
 }
 
 impl Message for Complete {
@@ -155,85 +88,36 @@ impl Complete {
         Self { api, ..self }
     }
 
-    /// Adds a system turn. Like all turns and tools it is written for Chat Completions.
-    pub fn system(self, text: impl AsRef<str>) -> Self {
-        self.turn_of(&[("role", "system"), ("content", text.as_ref())])
+    /// Makes a reply that is not `usable` a failure. The request goes on to the next provider, the model's breaker counts
+    /// the fault, and the cache does not keep the reply. `usable` runs on Understudy's threads, and must be quick.
+    ///
+    /// A reply must be whole to be judged, so a stream with a check arrives all at once.
+    pub fn accept(self, usable: impl Fn(&Reply) -> bool + Send + Sync + 'static) -> Self {
+        self.checked_by(checks::accepted_by(usable))
     }
 
-    /// Adds a user turn.
-    pub fn user(self, text: impl Into<String>) -> Self {
-        self.drafting(|draft| draft.begin_user_turn(text.into()))
+    pub(super) fn checked_by(mut self, check: Check) -> Self {
+        self.options.checks.push(check);
+        self
     }
 
-    /// Adds an assistant turn.
-    pub fn assistant(self, text: impl AsRef<str>) -> Self {
-        self.turn_of(&[("role", "assistant"), ("content", text.as_ref())])
+    /// Gives the request the id that its events and log lines have. Providers get it as `x-request-id`.
+    pub fn request_id(self, id: impl AsRef<str>) -> Self {
+        self.header(wire::headers::REQUEST_ID.as_str(), id.as_ref())
     }
 
-    /// Adds an earlier reply as an assistant turn, with its tool calls.
-    pub fn reply(self, reply: &Reply) -> Self {
-        self.drafting(|draft| draft.turns().push(&[&reply.as_turn()]))
-    }
-
-    /// Adds the result of the tool call with this id.
-    pub fn tool_result(self, id: impl AsRef<str>, result: impl AsRef<str>) -> Self {
-        self.turn_of(&[("role", "tool"), ("tool_call_id", id.as_ref()), ("content", result.as_ref())])
-    }
-
-    /// Adds any turn, in the form of Chat Completions.
-    pub fn message(self, message: impl Serialize) -> Self {
-        self.drafting(|draft| {
-            let message = draft.json("a message", &message);
-            draft.turns().push(&[&message]);
-        })
-    }
-
-    /// Adds an image to the last turn if that is the user's, or else as a user turn of its own.
-    pub fn image_url(self, url: impl Into<String>) -> Self {
-        self.drafting(|draft| draft.add_image(url.into()))
-    }
-
-    /// Adds an image from its bytes and a type such as `image/png`, as [`image_url`](Self::image_url) does.
-    pub fn image(self, media_type: &str, bytes: impl AsRef<[u8]>) -> Self {
-        self.image_url(format!("data:{media_type};base64,{}", BASE64_STANDARD.encode(bytes)))
-    }
-
-    /// Offers the model a function, whose `parameters` are a JSON Schema.
-    pub fn tool(self, name: &str, description: &str, parameters: impl Serialize) -> Self {
-        #[derive(Serialize)]
-        struct Function<'a, P> {
-            name: &'a str,
-            description: &'a str,
-            parameters: P,
+    /// Labels the request's events, as with a tenant or a feature. No provider sees it.
+    pub fn tag(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        let name = name.into();
+        let value = value.into();
+        let is_too_long = name.len() + value.len() > MAX_TAG_LENGTH;
+        self.options.tags.insert(name, value);
+        if is_too_long || self.options.tags.len() > MAX_TAGS {
+            self.options.tags.clear();
+            let mistake = format!("a request can have {MAX_TAGS} tags of {MAX_TAG_LENGTH} bytes each");
+            return self.drafting(|draft| draft.mistake = Some(mistake));
         }
-        self.drafting(|draft| {
-            let function = draft.json("a tool", &Function { name, description, parameters });
-            draft.tools.push(&[br#"{"type":"function","function":"#, &function, b"}"]);
-        })
-    }
-
-    /// Sets `temperature`.
-    pub fn temperature(self, temperature: f64) -> Self {
-        self.field("temperature", temperature)
-    }
-
-    /// Sets `top_p`.
-    pub fn top_p(self, top_p: f64) -> Self {
-        self.field("top_p", top_p)
-    }
-
-    /// Caps the answer's length.
-    pub fn max_tokens(self, tokens: u32) -> Self {
-        self.field("max_tokens", tokens)
-    }
-
-    /// Sets any top-level field.
-    pub fn field(self, name: impl Into<String>, value: impl Serialize) -> Self {
-        self.drafting(|draft| {
-            let name = name.into();
-            let value = draft.json(&name, &value);
-            draft.fields.push((name, value));
-        })
+        self
     }
 
     /// Bounds all attempts and waits until the answer begins, in place of `[timeouts] deadline`.
@@ -321,11 +205,7 @@ impl Complete {
         CountTokens(self)
     }
 
-    fn turn_of(self, fields: &[(&str, &str)]) -> Self {
-        self.drafting(|draft| draft.turns().push_texts(fields))
-    }
-
-    fn drafting(mut self, change: impl FnOnce(&mut Draft)) -> Self {
+    pub(super) fn drafting(mut self, change: impl FnOnce(&mut Draft)) -> Self {
         change(self.draft.get_or_insert_default());
         self
     }
@@ -335,7 +215,8 @@ impl Complete {
     pub(crate) fn parse(api: Api, body: Bytes) -> Result<(Self, ReplyForm), Error> {
         let request = Request::parse(api, body.clone())?;
         let form = if request.is_stream && api != Api::Embeddings { ReplyForm::Stream } else { ReplyForm::Plain };
-        Ok((Self { api, base: body, parsed: Some(request), ..Self::default() }, form))
+        let options = Options { is_passed_on: true, ..Options::default() };
+        Ok((Self { api, base: body, parsed: Some(request), options, ..Self::default() }, form))
     }
 
     /// About the number of bytes that are still to be parsed.
@@ -387,12 +268,18 @@ impl fmt::Debug for Complete {
 ///
 /// The reply comes with the first content, so a failure before that is failed over unseen. Dropping the reply's future
 /// or the stream cancels the call.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[must_use = "a request does nothing until it is sent to a Router"]
 pub struct CompleteStream(pub(crate) Complete);
 
 impl Message for CompleteStream {
     type Result = Result<ReplyStream, Error>;
+}
+
+impl From<Complete> for CompleteStream {
+    fn from(request: Complete) -> Self {
+        request.stream()
+    }
 }
 
 impl CompleteStream {

@@ -10,13 +10,15 @@ use crate::{
     wire::{self, List, Object, Request},
 };
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Draft {
     turns: List,
     /// The last turn, while it is the user's and may still get images.
     user_content: Option<Value>,
     pub tools: List,
     pub fields: Vec<(String, Bytes)>,
+    /// One of `fields` has a form that only Chat Completions takes.
+    pub has_chat_fields: bool,
     pub mistake: Option<String>,
 }
 
@@ -67,8 +69,10 @@ impl Draft {
         if let Some(mistake) = self.mistake {
             return Err(Error::invalid(mistake));
         }
-        if api != Api::Chat && (turns.is_some() || tools.is_some()) {
-            return Err(Error::invalid("turns and tools can only be added to a Chat Completions request"));
+        if api != Api::Chat && (turns.is_some() || tools.is_some() || self.has_chat_fields) {
+            return Err(Error::invalid(
+                "turns, tools and typed settings can only be added to a Chat Completions request",
+            ));
         }
         let base = Object::parse(base).map_err(Request::unreadable)?;
         let mut edits = Vec::from_iter((form == ReplyForm::Stream).then(|| ("stream", Some(wire::to_json(&true)))));

@@ -9,7 +9,7 @@ use crate::types::{Api, Error};
 
 /// Asks for vectors. It fails over only to the same model, or to one that `same_as` declares identical, because
 /// another model's vectors would silently spoil an index.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[must_use = "a request does nothing until it is sent to a Router"]
 pub struct Embed(pub(crate) Complete);
 

@@ -38,3 +38,15 @@ pub(crate) struct PingProvider(pub String);
 impl Message for PingProvider {
     type Result = Result<(), String>;
 }
+
+/// Runs a task on a Router's thread, with that Router's address.
+#[cfg(feature = "tower")]
+pub(crate) struct RunOnRouter(pub Box<dyn FnOnce(actix::Addr<crate::Router>) -> LocalTask + Send>);
+
+#[cfg(feature = "tower")]
+type LocalTask = futures_util::future::LocalBoxFuture<'static, ()>;
+
+#[cfg(feature = "tower")]
+impl Message for RunOnRouter {
+    type Result = ();
+}

@@ -1,5 +1,7 @@
 //! A request that may have to be sent many times: a job, or a line of a batch.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +24,8 @@ pub(crate) struct JobRequest {
     skips_cache: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     is_compaction: bool,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    tags: BTreeMap<String, String>,
     #[serde(skip)]
     pub body: Bytes,
     /// Set for a job from the queue.
@@ -70,6 +74,7 @@ impl JobRequest {
             owner: owner.into(),
             skips_cache: options.skips_cache || options.refreshes_cache,
             is_compaction: request.is_compaction,
+            tags: options.tags.clone(),
             ..Self::default()
         };
         [&*crate::wire::to_json(&job), b"\n", request.object.bytes()].concat()
@@ -81,10 +86,12 @@ impl JobRequest {
     }
 
     pub fn message(&self) -> Complete {
-        let message = Complete::from_json(self.body.clone())
+        let mut message = Complete::from_json(self.body.clone())
             .with_api(self.api)
             .priority(Priority::Background)
             .credential(self.owner.clone());
+        message.options.tags = self.tags.clone();
+        message.options.is_passed_on = true;
         let message = self.headers.iter().fold(message, |message, (name, value)| message.header(name, value));
         let message =
             self.affinity.iter().fold(self.providers.iter().fold(message, Complete::providers), Complete::affinity);

@@ -8,8 +8,8 @@ use std::{
 use bytes::Bytes;
 
 use crate::{
-    types::{Api, Attempt, Cached, Cost, FinishReason, ToolCall, Usage},
-    wire::{Answer, Decoder, chat},
+    types::{Api, Attempt, Cached, Cost, FinishReason, Issuer, RequestInfo, ToolCall, Turn, Usage},
+    wire::{self, Answer},
 };
 
 /// Where an answer came from.
@@ -20,40 +20,40 @@ pub(crate) struct ReplyMeta {
     pub usage: Usage,
     pub attempts: Vec<Attempt>,
     pub cached: Option<Cached>,
+    pub request: Arc<RequestInfo>,
 }
 
 impl ReplyMeta {
     /// For the answer that `origin` gave.
-    pub fn new(origin: &Attempt, attempts: Vec<Attempt>, cached: Option<Cached>) -> Self {
-        Self { provider: origin.provider.clone(), model: origin.model.clone(), usage: origin.usage, attempts, cached }
+    pub fn new(origin: &Attempt, attempts: Vec<Attempt>, cached: Option<Cached>, request: &Arc<RequestInfo>) -> Self {
+        Self {
+            provider: origin.provider.clone(),
+            model: origin.model.clone(),
+            usage: origin.usage,
+            attempts,
+            cached,
+            request: request.clone(),
+        }
     }
 }
 
-/// A whole answer. Its JSON is only read if you ask for a part of it; with several choices, the parts are the first's.
+/// A whole answer. With several choices, the parts are the first's.
 #[derive(Clone)]
 pub struct Reply {
     api: Api,
     body: Bytes,
     meta: ReplyMeta,
-    answer: OnceLock<Box<Answer>>,
+    answer: OnceLock<Arc<Answer>>,
 }
 
 impl Reply {
-    pub(crate) fn new(api: Api, body: Bytes, meta: ReplyMeta) -> Self {
-        Self { api, body, meta, answer: OnceLock::new() }
+    pub(crate) fn new(api: Api, body: Bytes, answer: Option<Arc<Answer>>, meta: ReplyMeta) -> Self {
+        Self { api, body, meta, answer: answer.map_or_default(OnceLock::from) }
     }
 
-    pub(crate) fn of_stream(answer: Answer, meta: ReplyMeta) -> Self {
-        Self { api: Api::default(), body: Bytes::new(), meta, answer: Box::new(answer).into() }
-    }
-
+    /// A provider's reply has been decoded before it was accepted. One from the cache is decoded only now.
     fn answer(&self) -> &Answer {
-        self.answer.get_or_init(|| {
-            let mut answer = Answer::default();
-            // The body was classified as a reply. What cannot be decoded stays in `bytes`.
-            let _ = Decoder::new(self.api).decode(&self.body, &mut answer);
-            answer.into()
-        })
+        self.answer.get_or_init(|| Answer::of_reply(self.api, &self.body).unwrap_or_default().into())
     }
 
     /// What the model wrote; empty if it only called tools.
@@ -116,9 +116,21 @@ impl Reply {
         &self.body
     }
 
-    /// The answer as a turn in a later request.
-    pub(crate) fn as_turn(&self) -> Bytes {
-        chat::turn(self.answer())
+    /// The request's id, route and tags.
+    pub fn request(&self) -> &RequestInfo {
+        &self.meta.request
+    }
+}
+
+impl From<&Reply> for Turn {
+    fn from(reply: &Reply) -> Self {
+        wire::turn_of(reply.answer(), Issuer::named(reply.provider()))
+    }
+}
+
+impl From<Reply> for Turn {
+    fn from(reply: Reply) -> Self {
+        Self::from(&reply)
     }
 }
 

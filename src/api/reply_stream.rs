@@ -10,11 +10,11 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::Stream;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::{Reply, reply::ReplyMeta};
 use crate::{
-    types::{Api, Attempt, Cached, Error, ErrorKind},
+    types::{Api, Attempt, Cached, Error, ErrorKind, RequestInfo},
     wire::{Answer, Decoder, Delta, protocol},
 };
 
@@ -67,10 +67,7 @@ pub struct ReplyStream {
     /// As of the first content.
     meta: ReplyMeta,
     items: Items,
-    api: Api,
-    decoder: Decoder,
-    decoded: VecDeque<Delta>,
-    answer: Answer,
+    assembler: Assembler,
 }
 
 /// Makes sure that there is exactly one end.
@@ -87,19 +84,71 @@ impl Items {
     }
 }
 
-impl ReplyStream {
-    pub(crate) fn new(api: Api, meta: ReplyMeta, items: mpsc::Receiver<StreamItem>) -> Self {
-        Self {
-            meta,
-            items: Items(Some(items)),
-            api,
-            decoder: Decoder::new(api),
-            decoded: VecDeque::new(),
-            answer: Answer::default(),
-        }
+/// Decodes a stream's items into events, and adds those up to its reply.
+struct Assembler {
+    api: Api,
+    decoder: Decoder,
+    decoded: VecDeque<Delta>,
+    answer: Answer,
+    end: Option<Result<Reply, Error>>,
+}
+
+impl Assembler {
+    fn new(api: Api) -> Self {
+        Self { api, decoder: Decoder::new(api), decoded: VecDeque::new(), answer: Answer::default(), end: None }
     }
 
-    /// A stream that replays the `events` of a cached one.
+    /// The next event among the deltas that have been decoded.
+    fn next_decoded(&mut self) -> Option<StreamEvent> {
+        while let Some(delta) = self.decoded.pop_front() {
+            self.answer.add(&delta);
+            return Some(match delta {
+                Delta::Text(text) => StreamEvent::Text(text),
+                Delta::Reasoning(text) => StreamEvent::Reasoning(text),
+                Delta::Refusal(text) => StreamEvent::Refusal(text),
+                Delta::Call { index, call } => {
+                    StreamEvent::ToolCall { index, id: call.id, name: call.name, arguments: String::new() }
+                }
+                Delta::Arguments { index, text } => {
+                    StreamEvent::ToolCall { index, id: String::new(), name: String::new(), arguments: text }
+                }
+                Delta::Start { .. } | Delta::State(_) | Delta::Summary(_) | Delta::Finish(_) | Delta::Usage(_) => {
+                    continue;
+                }
+            });
+        }
+        None
+    }
+
+    /// Takes the next item, once [`next_decoded`](Self::next_decoded) has no more. Returns the event that it is, if any.
+    fn receive(&mut self, item: &StreamItem) -> Option<Result<StreamEvent, Error>> {
+        let end = match item {
+            StreamItem::Events(run) => {
+                self.answer.collect_details_of_run(self.api, run);
+                self.decoder.decode_run(run, &mut self.decoded).err()?;
+                self.decoded.clear();
+                Err(Error::new(ErrorKind::Cut, "the stream held an unreadable event"))
+            }
+            StreamItem::Continued(provider) => return Some(Ok(StreamEvent::Continued { provider: provider.clone() })),
+            StreamItem::Restart(provider) => {
+                *self = Self::new(self.api);
+                return Some(Ok(StreamEvent::Restart { provider: provider.clone() }));
+            }
+            StreamItem::End(end) => {
+                let answer = Arc::new(std::mem::take(&mut self.answer));
+                Result::clone(end).map(|meta| Reply::new(self.api, Bytes::new(), Some(answer), meta))
+            }
+        };
+        Some(self.end.insert(end).clone().map(|reply| StreamEvent::Finish(reply.into())))
+    }
+}
+
+impl ReplyStream {
+    pub(crate) fn new(api: Api, meta: ReplyMeta, items: mpsc::Receiver<StreamItem>) -> Self {
+        Self { meta, items: Items(Some(items)), assembler: Assembler::new(api) }
+    }
+
+    /// A stream of `events` that are all known already.
     pub(crate) fn replay(api: Api, events: Bytes, meta: ReplyMeta) -> Self {
         let (sender, receiver) = mpsc::channel(2);
         for item in [StreamItem::Events(events), StreamItem::End(Box::new(Ok(meta.clone())))] {
@@ -111,6 +160,22 @@ impl ReplyStream {
     /// The next event, or `None` after the last.
     pub async fn next(&mut self) -> Option<Result<StreamEvent, Error>> {
         std::future::poll_fn(|cx| Pin::new(&mut *self).poll_next(cx)).await
+    }
+
+    /// The next piece of text, or `None` at the end. It passes over all other events.
+    pub async fn next_text(&mut self) -> Result<Option<String>, Error> {
+        while let Some(event) = self.next().await {
+            if let StreamEvent::Text(text) | StreamEvent::Refusal(text) = event? {
+                return Ok(Some(text));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Reads whatever is left, and returns the whole answer.
+    pub async fn finish(mut self) -> Result<Reply, Error> {
+        while self.next().await.is_some() {}
+        self.assembler.end.unwrap_or_else(|| Err(Error::internal()))
     }
 
     /// The name of the provider that began the answer.
@@ -128,46 +193,25 @@ impl ReplyStream {
         self.meta.cached
     }
 
+    /// The request's id, route and tags.
+    pub fn request(&self) -> &RequestInfo {
+        &self.meta.request
+    }
+
     /// Server-sent events in the request's API, undecoded, for passing on over HTTP. Call it before reading any event.
     pub fn into_sse(self) -> SseStream {
-        SseStream(self.items, self.api)
+        SseStream { items: self.items, api: self.assembler.api, copy: None }
     }
 
-    fn event(&mut self, delta: Delta) -> Option<StreamEvent> {
-        self.answer.add(&delta);
-        match delta {
-            Delta::Text(text) => Some(StreamEvent::Text(text)),
-            Delta::Reasoning(text) => Some(StreamEvent::Reasoning(text)),
-            Delta::Refusal(text) => Some(StreamEvent::Refusal(text)),
-            Delta::Call { index, call } => {
-                Some(StreamEvent::ToolCall { index, id: call.id, name: call.name, arguments: String::new() })
-            }
-            Delta::Arguments { index, text } => {
-                Some(StreamEvent::ToolCall { index, id: String::new(), name: String::new(), arguments: text })
-            }
-            Delta::Start { .. } | Delta::State(_) | Delta::Summary(_) | Delta::Finish(_) | Delta::Usage(_) => None,
-        }
-    }
-
-    fn receive(&mut self, item: StreamItem) -> Option<Result<StreamEvent, Error>> {
-        match item {
-            StreamItem::Events(run) => {
-                self.decoder.decode_run(&run, &mut self.decoded).err()?;
-                self.items.0 = None;
-                self.decoded = VecDeque::new();
-                Some(Err(Error::new(ErrorKind::Cut, "the stream held an unreadable event")))
-            }
-            StreamItem::Continued(provider) => Some(Ok(StreamEvent::Continued { provider })),
-            StreamItem::Restart(provider) => {
-                self.decoder = Decoder::new(self.api);
-                self.answer = Answer::default();
-                Some(Ok(StreamEvent::Restart { provider }))
-            }
-            StreamItem::End(end) => {
-                let answer = std::mem::take(&mut self.answer);
-                Some(end.map(|meta| StreamEvent::Finish(Reply::of_stream(answer, meta).into())))
-            }
-        }
+    /// The same events, and a future for the whole answer, which ends once they have all been read.
+    ///
+    /// The future gives an error if the stream breaks off, or is dropped before its end.
+    pub fn into_sse_and_reply(self) -> (SseStream, impl Future<Output = Result<Reply, Error>> + Send + 'static) {
+        let (sender, end) = oneshot::channel();
+        let events =
+            SseStream { items: self.items, api: self.assembler.api, copy: Some(Box::new((self.assembler, sender))) };
+        let dropped = |_| Error::new(ErrorKind::Cut, "the stream was dropped before its end");
+        (events, async move { end.await.map_err(dropped)? })
     }
 }
 
@@ -176,15 +220,15 @@ impl Stream for ReplyStream {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         loop {
-            let item = match self.decoded.pop_front() {
-                Some(delta) => self.event(delta).map(Ok),
-                None => match ready!(self.items.poll(cx)) {
-                    Some(item) => self.receive(item),
-                    None => return Poll::Ready(None),
-                },
-            };
-            if item.is_some() {
-                return Poll::Ready(item);
+            if let Some(event) = self.assembler.next_decoded() {
+                return Poll::Ready(Some(Ok(event)));
+            }
+            let Some(item) = ready!(self.items.poll(cx)) else { return Poll::Ready(None) };
+            if let Some(event) = self.assembler.receive(&item) {
+                if event.is_err() {
+                    self.items.0 = None;
+                }
+                return Poll::Ready(Some(event));
             }
         }
     }
@@ -197,17 +241,39 @@ impl fmt::Debug for ReplyStream {
 }
 
 /// A stream as server-sent events. A cut ends it with an error event, which SDKs raise, and a change of provider is a comment.
-pub struct SseStream(Items, Api);
+pub struct SseStream {
+    items: Items,
+    api: Api,
+    /// Set while somebody waits for the whole answer too.
+    copy: Option<Box<(Assembler, ReplySender)>>,
+}
+
+type ReplySender = oneshot::Sender<Result<Reply, Error>>;
+
+impl SseStream {
+    fn add_to_copy(&mut self, item: &StreamItem) {
+        let Some((assembler, _)) = self.copy.as_deref_mut() else { return };
+        assembler.receive(item);
+        while assembler.next_decoded().is_some() {}
+        if let Some(end) = assembler.end.take()
+            && let Some(copy) = self.copy.take()
+        {
+            let _ = copy.1.send(end);
+        }
+    }
+}
 
 impl Stream for SseStream {
     type Item = Bytes;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
-        self.0.poll(cx).map(|item| match item? {
+        let Some(item) = ready!(self.items.poll(cx)) else { return Poll::Ready(None) };
+        self.add_to_copy(&item);
+        Poll::Ready(match item {
             StreamItem::Events(run) => Some(run),
             StreamItem::Continued(provider) => Some(format!(": understudy: continued by {provider}\n\n").into()),
             StreamItem::Restart(provider) => Some(format!(": understudy: restarted by {provider}\n\n").into()),
-            StreamItem::End(end) => end.err().map(|error| protocol::error_events(self.1, &error)),
+            StreamItem::End(end) => end.err().map(|error| protocol::error_events(self.api, &error)),
         })
     }
 }

@@ -173,6 +173,10 @@ pub(crate) const UNKNOWN: Preset = Preset {
     signs_tool_calls: false,
 };
 
+/// A provider that is the application's own code gets Chat Completions, and no ping.
+pub(super) const CUSTOM: Preset =
+    Preset { ping: None, is_local: true, has_embeddings: false, responses: ResponsesSupport::None, ..UNKNOWN };
+
 const OPENAI: Preset = Preset {
     name: "openai",
     url: "https://api.openai.com/v1",

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 use serde::Deserialize;
 
 use super::{KeySource, Protocol, sections::section, units::duration};
-use crate::types::Authorize;
+use crate::types::{Authorize, CustomProvider};
 
 /// One account at one API.
 #[derive(Clone, Debug, Deserialize)]
@@ -39,6 +39,8 @@ pub struct ProviderConfig {
     pub priority: Option<u32>,
     /// Its share among providers of the same priority.
     pub weight: u32,
+    /// It is used only when all others are down, and then at once.
+    pub last_resort: bool,
     /// Calls to it before a request goes on.
     pub tries: u32,
     /// Extra headers for every call. Keys do not belong here.
@@ -82,6 +84,8 @@ pub struct ProviderConfig {
     pub(super) api_key: Option<KeySource>,
     #[serde(skip)]
     pub(super) authorizer: Option<Arc<dyn Authorize>>,
+    #[serde(skip)]
+    pub(super) custom: Option<Arc<dyn CustomProvider>>,
 }
 
 impl Default for ProviderConfig {
@@ -100,6 +104,7 @@ impl Default for ProviderConfig {
             models: BTreeMap::new(),
             priority: None,
             weight: 1,
+            last_resort: false,
             tries: 1,
             headers: BTreeMap::new(),
             set: BTreeMap::new(),
@@ -120,6 +125,7 @@ impl Default for ProviderConfig {
             daily_budget_usd: None,
             api_key: None,
             authorizer: None,
+            custom: None,
         }
     }
 }
@@ -133,6 +139,16 @@ impl ProviderConfig {
     /// A known vendor, such as `"anthropic"`, under that name and with its usual URL and key variable.
     pub fn preset(preset: impl Into<String>) -> Self {
         Self { preset: Some(preset.into()), ..Self::default() }
+    }
+
+    /// A provider that is your own code. It takes any model name, unless it is given [models](Self::model).
+    pub fn custom(name: impl Into<String>, provider: impl CustomProvider) -> Self {
+        Self { custom: Some(Arc::new(provider)), ..Self::new(name, "http://in-process.invalid") }
+    }
+
+    /// Makes it a last resort: it is used only when all others are down, and then at once.
+    pub fn last_resort(self) -> Self {
+        Self { last_resort: true, ..self }
     }
 
     /// Serves `route` with the model that this provider calls `model`.

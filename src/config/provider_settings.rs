@@ -18,7 +18,7 @@ use super::{
     presets::{self, PRESETS},
     settings::{amount, check_limits, check_timeouts, positive, require, span},
 };
-use crate::types::{Api, Authorize, Issuer, Protocol, Usd};
+use crate::types::{Api, Authorize, CustomProvider, Issuer, Protocol, Usd};
 
 const DEFAULT_STANDBY_INTERVAL: Duration = Duration::from_hours(1);
 
@@ -41,6 +41,8 @@ pub(crate) struct ProviderSettings {
     pub protocol: Protocol,
     pub proxy: Option<Proxy>,
     pub credentials: Credentials,
+    /// Set if it is the application's own code.
+    pub custom: Option<Arc<dyn CustomProvider>>,
     pub fields: FieldChanges,
     same_as: BTreeMap<String, String>,
     pub headers: Vec<(HeaderName, HeaderValue)>,
@@ -49,6 +51,7 @@ pub(crate) struct ProviderSettings {
     /// Its priority in the routes that `models` stands for.
     pub priority: u32,
     pub weight: u32,
+    pub is_last_resort: bool,
     pub tries: u32,
     pub timeouts: Timeouts,
     pub detect_stalls: bool,
@@ -107,6 +110,7 @@ impl ProviderSettings {
             } else {
                 None
             },
+            custom: provider.custom.clone(),
             credentials: credentials(provider, preset, &url, config)?,
             url,
             fields: FieldChanges::new(&provider.set, &provider.drop)?,
@@ -116,6 +120,7 @@ impl ProviderSettings {
             extra_roots: extra_roots(provider, config)?,
             priority: provider.priority.unwrap_or(index as u32 + 1),
             weight: provider.weight,
+            is_last_resort: provider.last_resort,
             tries: provider.tries,
             timeouts,
             detect_stalls: provider.detect_stalls.unwrap_or(preset.detect_stalls),
@@ -189,6 +194,10 @@ impl ProviderSettings {
 }
 
 fn preset_and_url(provider: &ProviderConfig, config: &Config) -> Result<(&'static Preset, BaseUrl), ConfigError> {
+    if provider.custom.is_some() {
+        require(provider.protocol.is_none(), "protocol", "left out for a provider in code")?;
+        return Ok((&presets::CUSTOM, BaseUrl::parse(&provider.base_url)?));
+    }
     let named = provider.preset.as_deref().map(preset_named).transpose()?;
     let text =
         named.map_or_else(|| Ok(provider.base_url.clone()), |preset| cloud::base_url(provider, preset, config))?;

@@ -24,12 +24,14 @@ pub struct RouteConfig {
     pub name: String,
     /// The models to try, best first unless they have a `priority`.
     pub targets: Vec<TargetConfig>,
+    /// Whether an answer that does not fit its request's JSON schema is a failure. It needs the feature `jsonschema`.
+    pub validate_output: bool,
 }
 
 impl RouteConfig {
     /// A route with no target yet.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), targets: Vec::new() }
+        Self { name: name.into(), ..Self::default() }
     }
 
     /// Adds a target after the others.
@@ -59,6 +61,8 @@ pub struct TargetConfig {
     pub drop: Vec<String>,
     /// A request's output cap is lowered to this.
     pub max_output_tokens: Option<u64>,
+    /// It is used only when all other targets are down, and then at once; by default as its provider says.
+    pub last_resort: Option<bool>,
 }
 
 impl TargetConfig {
@@ -70,6 +74,11 @@ impl TargetConfig {
     /// Uses the model that the provider calls `model`.
     pub fn model(self, model: impl Into<String>) -> Self {
         Self { model: Some(model.into()), ..self }
+    }
+
+    /// Makes it a last resort: it is used only when all other targets are down, and then at once.
+    pub fn last_resort(self) -> Self {
+        Self { last_resort: Some(true), ..self }
     }
 
     /// Changes any other setting without leaving the expression.

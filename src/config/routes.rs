@@ -61,11 +61,20 @@ pub(crate) struct TargetSettings {
     pub provider: usize,
     /// `None` where the caller's name passes unchanged.
     pub model: Option<Arc<str>>,
-    pub priority: u32,
+    /// Lower goes first.
+    pub priority: u64,
     pub weight: u32,
     /// `None` if the target has neither `set` nor `drop`.
     pub fields: Option<Arc<FieldChanges>>,
     pub max_output_tokens: Option<u64>,
+    pub is_last_resort: bool,
+    /// Its route has `validate_output`.
+    pub validates_output: bool,
+}
+
+/// A last resort comes after every other target, whatever its priority.
+fn rank(priority: u32, is_last_resort: bool) -> u64 {
+    u64::from(is_last_resort) << 32 | u64::from(priority)
 }
 
 /// A `set` and a `drop`.
@@ -134,10 +143,12 @@ fn from_short_form(config: &Config, providers: &[Arc<ProviderSettings>]) -> Rout
     let target = |index: usize, model: Option<&str>| TargetSettings {
         provider: index,
         model: model.map(Arc::from),
-        priority: providers[index].priority,
+        priority: rank(providers[index].priority, providers[index].is_last_resort),
         weight: providers[index].weight,
         fields: None,
         max_output_tokens: None,
+        is_last_resort: providers[index].is_last_resort,
+        validates_output: false,
     };
     let takes_any = |index: &usize| {
         config.providers[*index].models.is_empty() && targets_at(&providers[*index].name, config).next().is_none()
@@ -163,6 +174,11 @@ fn add(
 ) -> Result<(), ConfigError> {
     let name = route.name.trim();
     require(!name.is_empty(), "name", "a model name or a pattern")?;
+    require(
+        !route.validate_output || cfg!(feature = "jsonschema"),
+        "validate_output",
+        "off without the feature `jsonschema`",
+    )?;
     if route.targets.is_empty() {
         let fix = r#"add a line like `targets = [{ provider = "openai", model = "gpt-6-luna" }]`"#;
         return Err(ConfigError::new("targets", format!("the route `{name}` has no target")).fix(fix));
@@ -203,11 +219,14 @@ fn target(
     )?;
     positive("weight", target.weight.map(u64::from))?;
     positive("max_output_tokens", target.max_output_tokens)?;
+    let is_last_resort = target.last_resort.unwrap_or(providers[provider].is_last_resort);
     let fields = FieldChanges::new(&target.set, &target.drop)?;
     Ok(TargetSettings {
         provider,
         model: model.map(Arc::from),
-        priority: target.priority.unwrap_or(index as u32 + 1),
+        priority: rank(target.priority.unwrap_or(index as u32 + 1), is_last_resort),
+        is_last_resort,
+        validates_output: route.validate_output,
         weight: target.weight.unwrap_or(providers[provider].weight),
         fields: (!fields.set.is_empty() || !fields.drop.is_empty()).then(|| fields.into()),
         max_output_tokens: target.max_output_tokens,

@@ -46,7 +46,7 @@ section! {
         #[serde(deserialize_with = "duration")]
         #[cfg_attr(feature = "cli", schemars(with = "String"))]
         drain: Duration = Duration::from_mins(10),
-        /// Threads that serve requests; by default one for each core.
+        /// Threads that serve requests, in the library too if it is started outside actix; by default one for each core.
         workers: Option<usize> = None,
         /// The variable that holds the key which callers must present.
         api_key_env: Option<String> = None,

@@ -27,6 +27,8 @@ pub(super) struct Auth {
     key: Option<Digest>,
     admin_key: Option<Digest>,
     allowed_hosts: Vec<String>,
+    /// There is no socket, so every caller is the application itself.
+    is_in_process: bool,
 }
 
 impl Auth {
@@ -53,11 +55,20 @@ impl Auth {
             return Err(config.locate(ConfigError::new("server.listen", cause).fix(fix)));
         }
         let allowed_hosts = server.allowed_hosts.iter().map(|host| name_of(authority_of(host.trim())).into()).collect();
-        Ok(Self { key, admin_key, allowed_hosts })
+        Ok(Self { key, admin_key, allowed_hosts, is_in_process: false })
+    }
+
+    #[cfg(feature = "tower")]
+    pub fn in_process() -> Self {
+        Self { key: None, admin_key: None, allowed_hosts: Vec::new(), is_in_process: true }
     }
 
     pub fn check(&self, headers: &HeaderMap) -> Result<(), HttpError> {
-        self.key.as_ref().map_or_else(|| self.check_is_local(headers), |key| demand(key, "its key", headers))
+        match &self.key {
+            Some(key) => demand(key, "its key", headers),
+            None if self.is_in_process => Ok(()),
+            None => self.check_is_local(headers),
+        }
     }
 
     pub fn check_admin(&self, headers: &HeaderMap) -> Result<(), HttpError> {

@@ -22,12 +22,10 @@ pub(super) async fn read(
     limit: usize,
     budget: &MemoryBudget,
 ) -> Result<Bytes, HttpError> {
-    let too_large =
-        || HttpError::new(413, "request_too_large", format!("the body is larger than `max_body` ({limit} bytes)"));
     let stated =
         request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
     if stated.is_some_and(|stated| stated > limit) {
-        return Err(too_large());
+        return Err(too_large(limit));
     }
     if request.headers().get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
         return Err(HttpError::new(415, "unsupported_encoding", "send the body without a `Content-Encoding`"));
@@ -41,11 +39,11 @@ pub(super) async fn read(
             Ok(Some(Ok(chunk))) if body.is_empty() && Some(chunk.len()) == stated => return Ok(chunk),
             Ok(Some(Ok(chunk))) => chunk,
             Ok(None) => return Ok(body.into()),
-            Ok(Some(Err(_))) => return Err(HttpError::new(400, "invalid_request", "the body broke off")),
+            Ok(Some(Err(_))) => return Err(broke_off()),
             Err(_) => return Err(HttpError::new(408, "request_timeout", "the body came too slowly")),
         };
         if body.len() + chunk.len() > limit {
-            return Err(too_large());
+            return Err(too_large(limit));
         }
         if !memory.grow(chunk.len()) {
             return Err(MemoryBudget::full().into());
@@ -55,4 +53,12 @@ pub(super) async fn read(
         }
         body.extend_from_slice(&chunk);
     }
+}
+
+pub(super) fn too_large(limit: usize) -> HttpError {
+    HttpError::new(413, "request_too_large", format!("the body is larger than `max_body` ({limit} bytes)"))
+}
+
+pub(super) fn broke_off() -> HttpError {
+    HttpError::new(400, "invalid_request", "the body broke off")
 }

@@ -79,6 +79,13 @@ pub(super) fn with_options(mut message: Complete, headers: &HeaderMap) -> Result
             }
             "x-understudy-affinity" => message.affinity(String::from_utf8_lossy(value.as_bytes())),
             "x-understudy-providers" => message.providers(text()?.split(',').filter(|name| !name.trim().is_empty())),
+            "x-understudy-tags" => {
+                let mut tags = text()?.split(',').filter(|tag| !tag.trim().is_empty());
+                let add = |message: Complete, tag: &str| {
+                    tag.split_once('=').map(|(name, value)| message.tag(name.trim(), value.trim()))
+                };
+                tags.try_fold(message, add).ok_or_else(|| wrong("a list such as `tenant=acme, feature=search`"))?
+            }
             "cache-control" => {
                 text()?.to_lowercase().split(',').fold(message, |message, directive| match directive.trim() {
                     "no-store" => message.skip_cache(),

@@ -11,6 +11,8 @@ mod keep_alive;
 mod page;
 mod respond;
 mod routes;
+#[cfg(feature = "tower")]
+mod service;
 
 use std::{
     fmt, io,
@@ -22,6 +24,8 @@ use std::{
 use actix_web::{App, HttpServer, dev::Server, middleware::NormalizePath};
 use tokio::sync::Notify;
 
+#[cfg(feature = "tower")]
+pub use self::service::{Service, ServiceBody};
 use self::{auth::Auth, connections::Connections, routes::Worker};
 use crate::{Config, ConfigError, Understudy, store::lock};
 
@@ -54,9 +58,11 @@ pub struct Gateway {
     server: actix_web::dev::ServerHandle,
 }
 
+type Launch = Box<dyn FnOnce(usize) -> Understudy + Send>;
+
 /// Hands the actors from whichever thread starts them to all the others.
 struct Launcher {
-    launch: Mutex<Option<Box<dyn FnOnce() -> Understudy + Send>>>,
+    launch: Mutex<Option<Launch>>,
     system: OnceLock<Understudy>,
     has_launched: Notify,
 }
@@ -64,7 +70,7 @@ struct Launcher {
 impl Launcher {
     /// Starts the actors on this thread, unless that has been done.
     fn launch(&self) -> Option<&Understudy> {
-        let system = lock(&self.launch).take()?();
+        let system = lock(&self.launch).take()?(0);
         let system = self.system.get_or_init(|| system);
         self.has_launched.notify_one();
         Some(system)

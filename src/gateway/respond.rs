@@ -13,14 +13,13 @@ use actix_web::{
 use crate::{
     Attempt, Error, ErrorKind,
     types::Api,
-    wire::{self, protocol},
+    wire::{self, headers::REQUEST_ID, protocol},
 };
 
 pub(super) const JSON: (HeaderName, HeaderValue) = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
 pub(super) const PROVIDER: HeaderName = HeaderName::from_static("x-understudy-provider");
 pub(super) const ATTEMPTS: HeaderName = HeaderName::from_static("x-understudy-attempts");
 
-pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// Anthropic's SDK would sleep for any `Retry-After`, however long. OpenAI's gives up beyond this.
 const MAX_USEFUL_WAIT: Duration = Duration::from_secs(120);
 
@@ -65,6 +64,11 @@ impl HttpError {
             Self::Failed(error) => failed(api, &error),
         }
     }
+}
+
+/// The protocol whose form of error the callers of `path` expect.
+pub(super) fn api_of(path: &str) -> Api {
+    if path.starts_with("/v1/messages") { Api::Messages } else { Api::Chat }
 }
 
 fn with_status(status: u16) -> HttpResponseBuilder {

@@ -18,13 +18,14 @@ use super::{
     body, completions,
     connections::Connections,
     page::{Variant, page},
-    respond::{HttpError, JSON, REQUEST_ID},
+    respond::{HttpError, JSON, api_of},
 };
 use crate::{
     Complete, GetCostReport, GetMetrics, GetStatus, Router, StoredResponse,
     api::internal::{FindRoute, GetMemoryBudget, GetReadiness},
     store::MemoryBudget,
     types::{Api, one_line},
+    wire::headers::REQUEST_ID,
 };
 
 /// What one worker thread serves with.
@@ -175,9 +176,7 @@ impl Routes<'_> {
 }
 
 fn respond(result: Result<HttpResponse, HttpError>, request: &HttpRequest, worker: &Worker) -> HttpResponse {
-    let mut response = result.unwrap_or_else(|error| {
-        error.into_response(if request.path().starts_with("/v1/messages") { Api::Messages } else { Api::Chat })
-    });
+    let mut response = result.unwrap_or_else(|error| error.into_response(api_of(request.path())));
     if let Some(id) = request.headers().get(REQUEST_ID) {
         response.headers_mut().insert(REQUEST_ID, id.clone());
     }

@@ -14,7 +14,7 @@ use tokio::sync::broadcast;
 use self::record::Record;
 use crate::{
     store::{lock, unix_time},
-    types::{Attempt, Ending, ErrorKind, Event, Health, Status, Verdict},
+    types::{Attempt, Ending, ErrorKind, Event, Health, Metrics, RequestInfo, Status, Verdict},
 };
 
 /// The target of request and attempt spans, so that a log can leave them out.
@@ -49,11 +49,12 @@ impl Telemetry {
         self.events.get_or_init(|| broadcast::Sender::new(BACKLOG)).subscribe()
     }
 
-    pub fn finished(&self, finished: &Finished) {
+    pub fn finished(&self, request: &Arc<RequestInfo>, finished: &Finished) {
         lock(&self.record).record_request(finished, unix_time());
         if let Some(events) = self.events.get().filter(|events| events.receiver_count() > 0) {
             let Finished { ending, provider, error, attempts, duration, .. } = *finished;
             let _ = events.send(Event::RequestFinished {
+                request: request.clone(),
                 ending,
                 provider: provider.cloned(),
                 error,
@@ -92,15 +93,16 @@ impl Telemetry {
         to: &Arc<str>,
         reason: Option<Verdict>,
         cause: &str,
-        request_id: Option<&str>,
+        request: &Arc<RequestInfo>,
         now: Instant,
     ) {
-        self.emit(Event::Failover { from: from.clone(), to: to.clone(), reason });
+        self.emit(Event::Failover { request: request.clone(), from: from.clone(), to: to.clone(), reason });
         let count = {
             let mut second = lock(&self.failovers);
             let current = second.filter(|(began, _)| now < *began + Duration::from_secs(1));
             second.insert(current.map_or((now, 1), |(began, count)| (began, count + 1))).1
         };
+        let request_id = &*request.id;
         let from = &**from;
         let to = &**to;
         let reason = record::reason_of(reason);
@@ -116,8 +118,7 @@ impl Telemetry {
         lock(&self.record).fill_in(status, unix_time());
     }
 
-    /// Everything in Prometheus's text format.
-    pub fn metrics(&self, status: &Status) -> String {
-        metrics::text(status, &lock(&self.record))
+    pub fn metrics(&self, status: &Status) -> Metrics {
+        metrics::collect(status, &lock(&self.record))
     }
 }

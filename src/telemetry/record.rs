@@ -88,7 +88,7 @@ impl Record {
 
     pub fn record_event(&mut self, event: &Event, now: Duration) {
         match event {
-            Event::Failover { from, to, reason } => {
+            Event::Failover { from, to, reason, .. } => {
                 *self.failovers.entry((from.clone(), to.clone(), reason_of(*reason))).or_default() += 1
             }
             Event::Stalled { provider, .. } => {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
 use serde_json::{Value, json};
 
@@ -9,7 +10,7 @@ use super::Received;
 use crate::{
     types::{Api, FinishReason, ToolCall, Usage},
     wire::{
-        self, AnswerOptions, Delta, Object,
+        self, AnswerOptions, Delta, Object, State,
         protocol::{self, CallStart, Encoder},
     },
 };
@@ -18,6 +19,9 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub struct Behaviour {
     content: Content,
+    reasoning: Option<String>,
+    /// They follow the text.
+    tool_calls: Vec<ToolCall>,
     headers: Vec<(String, String)>,
     usage: Option<Usage>,
     pub(super) delay: Duration,
@@ -32,7 +36,6 @@ enum Content {
     #[default]
     Greeting,
     Text(String),
-    ToolCall(ToolCall),
     Body(u16, Bytes),
     Events(Vec<Bytes>),
     Wire(Vec<Bytes>, AfterBody),
@@ -47,6 +50,9 @@ pub(super) enum AfterBody {
 }
 
 impl Behaviour {
+    /// The signature of all [`reasoning`](Self::reasoning).
+    pub const SIGNATURE: &str = "c2lnbmVkIGJ5IGEgZmFrZQ";
+
     fn of(content: Content) -> Self {
         Self { content, ..Self::default() }
     }
@@ -63,7 +69,19 @@ impl Behaviour {
 
     /// Answers with a call to the function `name`.
     pub fn tool_call(name: impl Into<String>, arguments: impl Into<String>) -> Self {
-        Self::of(Content::ToolCall(ToolCall { id: "call_1".into(), name: name.into(), arguments: arguments.into() }))
+        Self::answer("").and_tool_call(name, arguments)
+    }
+
+    /// Adds a call to the function `name`, after the text and beside any other call.
+    pub fn and_tool_call(mut self, name: impl Into<String>, arguments: impl Into<String>) -> Self {
+        let id = format!("call_{}", self.tool_calls.len() + 1);
+        self.tool_calls.push(ToolCall { id, name: name.into(), arguments: arguments.into() });
+        self
+    }
+
+    /// Reasons with this text first, and signs that with [`SIGNATURE`](Self::SIGNATURE) in the protocol's place for it.
+    pub fn reasoning(self, text: impl Into<String>) -> Self {
+        Self { reasoning: Some(text.into()), ..self }
     }
 
     /// Answers with this status and an error in OpenAI's form.
@@ -142,25 +160,36 @@ impl Behaviour {
 
     /// The writes that answer `request`.
     pub(super) fn render(&self, request: &Received, greeting: &str) -> (Vec<Bytes>, AfterBody) {
-        let words = |text: &str| text.split_inclusive(' ').map(|word| Delta::Text(word.into())).collect();
         match &self.content {
             Content::Wire(pieces, ending) => self.broken_off(pieces.clone(), 0, *ending),
             Content::Body(status, body) => self.plain(*status, body.clone()),
             Content::Events(chunks) => self.stream(chunks.clone(), 0),
             _ if request.is_ping() => self.plain(200, r#"{"object":"list","data":[]}"#.into()),
-            Content::Greeting => self.completion(request, words(greeting), FinishReason::Stop),
-            Content::Text(text) => self.completion(request, words(text), FinishReason::Stop),
-            Content::ToolCall(call) => {
-                let (first, second) =
-                    call.arguments.split_at(call.arguments.floor_char_boundary(call.arguments.len() / 2));
-                let start = Delta::Call { index: 0, call: CallStart::function(call.id.clone(), call.name.clone()) };
-                let halves = [first, second].map(|half| Delta::Arguments { index: 0, text: half.into() });
-                self.completion(request, [start].into_iter().chain(halves).collect(), FinishReason::ToolCalls)
-            }
+            _ if request.path.contains(Api::Embeddings.path()) => self.plain(200, embeddings(request)),
+            Content::Greeting => self.completion(request, greeting),
+            Content::Text(text) => self.completion(request, text),
         }
     }
 
-    fn completion(&self, request: &Received, content: Vec<Delta>, finish: FinishReason) -> (Vec<Bytes>, AfterBody) {
+    /// The reasoning, the words of `text`, and each tool call with its arguments in two halves.
+    fn deltas(&self, text: &str) -> Vec<Delta> {
+        let mut deltas = Vec::new();
+        if let Some(reasoning) = &self.reasoning {
+            deltas.push(Delta::Reasoning(reasoning.clone()));
+            deltas.push(Delta::State(State::Signature(Self::SIGNATURE.into())));
+        }
+        deltas.extend(text.split_inclusive(' ').map(|word| Delta::Text(word.into())));
+        for (index, call) in self.tool_calls.iter().enumerate() {
+            let (first, second) = call.arguments.split_at(call.arguments.floor_char_boundary(call.arguments.len() / 2));
+            deltas.push(Delta::Call { index, call: CallStart::function(call.id.clone(), call.name.clone()) });
+            deltas.extend([first, second].map(|half| Delta::Arguments { index, text: half.into() }));
+        }
+        deltas
+    }
+
+    fn completion(&self, request: &Received, text: &str) -> (Vec<Bytes>, AfterBody) {
+        let content = self.deltas(text);
+        let finish = if self.tool_calls.is_empty() { FinishReason::Stop } else { FinishReason::ToolCalls };
         let asked = Object::parse(request.body.clone()).unwrap_or_default();
         let usage = self.usage.unwrap_or(Usage::new(request.body.len() as u64 / 4, content.len() as u64));
         let start = Delta::Start { id: "fake-1".into(), model: asked.get("model").unwrap_or_default() };
@@ -209,4 +238,19 @@ impl Behaviour {
         writes.truncate(uncounted.saturating_add(count));
         (writes, ending)
     }
+}
+
+/// A vector for each input, which depends on that input alone.
+fn embeddings(request: &Received) -> Bytes {
+    let asked = request.json();
+    let inputs = asked["input"].as_array().map_or(std::slice::from_ref(&asked["input"]), Vec::as_slice);
+    let vector = |(index, input): (usize, &Value)| {
+        let hash = digest(&SHA256, input.to_string().as_bytes());
+        let embedding: Vec<_> = hash.as_ref()[..8].iter().map(|byte| f64::from(*byte) / 128.0 - 1.0).collect();
+        json!({"object": "embedding", "index": index, "embedding": embedding})
+    };
+    let data: Vec<_> = inputs.iter().enumerate().map(vector).collect();
+    let tokens = request.body.len() / 4;
+    let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
+    wire::to_json(&json!({"object": "list", "model": asked["model"], "data": data, "usage": usage}))
 }

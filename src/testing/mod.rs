@@ -17,6 +17,7 @@
 mod behaviour;
 mod connection;
 mod script;
+mod simulation;
 
 use std::{
     io,
@@ -29,9 +30,11 @@ pub use behaviour::Behaviour;
 pub(crate) use connection::serve;
 pub use script::Received;
 pub(crate) use script::Script;
+pub use simulation::simulate;
 use tokio::{net::TcpSocket, sync::oneshot};
 
-use crate::{ProviderConfig, store::lock};
+use self::simulation::Listener;
+use crate::{ProviderConfig, config::Protocol, store::lock};
 
 /// A provider that does as it is told. It has a thread of its own, so it works under any runtime, and stops when
 /// dropped. Until told otherwise it answers "Hello from NAME", in the protocol that the path asks for.
@@ -41,15 +44,21 @@ pub struct FakeProvider {
     address: SocketAddr,
     script: Arc<Script>,
     server: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>,
+    /// Set inside [`simulate`], in place of a server.
+    simulated: Option<Arc<Listener>>,
 }
 
 impl FakeProvider {
-    /// Listens on a free port of 127.0.0.1.
+    /// Listens on a free port of 127.0.0.1, or on no socket inside [`simulate`].
     pub fn start(name: impl Into<String>) -> io::Result<Self> {
         let name = name.into();
         let script = Arc::new(Script::new(&name));
-        let mut fake = Self { name, address: (Ipv4Addr::LOCALHOST, 0).into(), script, server: Mutex::new(None) };
-        fake.address = fake.listen()?;
+        let simulated = Listener::start(&script);
+        let mut fake =
+            Self { name, address: (Ipv4Addr::LOCALHOST, 0).into(), script, server: Mutex::new(None), simulated };
+        if fake.simulated.is_none() {
+            fake.address = fake.listen()?;
+        }
         Ok(fake)
     }
 
@@ -72,12 +81,20 @@ impl FakeProvider {
 
     /// Its `base_url`.
     pub fn url(&self) -> String {
-        format!("http://{}/v1", self.address)
+        match &self.simulated {
+            Some(listener) => format!("http://{}/v1", listener.host),
+            None => format!("http://{}/v1", self.address),
+        }
     }
 
     /// Settings for it under its name, without a key and taking any model name.
     pub fn config(&self) -> ProviderConfig {
         ProviderConfig::new(&self.name, self.url()).with(|provider| provider.proxy = Some(false))
+    }
+
+    /// The same settings, for a provider that has only this protocol.
+    pub fn config_for(&self, protocol: Protocol) -> ProviderConfig {
+        self.config().with(|provider| provider.protocol = Some(protocol))
     }
 
     /// Treats everything this way from now on: requests, probes and pings.
@@ -108,6 +125,9 @@ impl FakeProvider {
 
     /// Drops every connection and refuses new ones, as a dead process does.
     pub fn crash(&self) {
+        if let Some(listener) = &self.simulated {
+            listener.crash();
+        }
         if let Some((stop, thread)) = lock(&self.server).take() {
             drop(stop);
             let _ = thread.join();
@@ -117,7 +137,11 @@ impl FakeProvider {
     /// Listens again on the same port.
     pub fn restart(&self) -> io::Result<()> {
         self.crash();
-        self.listen().map(drop)
+        match &self.simulated {
+            Some(listener) => listener.restart(),
+            None => drop(self.listen()?),
+        }
+        Ok(())
     }
 }
 

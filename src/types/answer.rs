@@ -2,10 +2,11 @@
 
 use std::ops::AddAssign;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// Why the model stopped.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
     /// It had no more to say, or met a stop sequence.
@@ -21,7 +22,7 @@ pub enum FinishReason {
 }
 
 /// A function that the model wants the application to run.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ToolCall {
     /// Names this call in the turn that carries its result.
     pub id: String,
@@ -31,8 +32,19 @@ pub struct ToolCall {
     pub arguments: String,
 }
 
+impl ToolCall {
+    /// The arguments as a `T`. Models make mistakes, so give an error back to the model as the tool's result.
+    pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
+        match self.arguments.trim() {
+            // A tool without arguments may be a unit struct.
+            "" | "{}" => serde_json::from_str("null").or_else(|_| serde_json::from_str("{}")),
+            arguments => serde_json::from_str(arguments),
+        }
+    }
+}
+
 /// Tokens used, counted the same way whoever answered.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Usage {
     /// The whole prompt, cached or not.
@@ -48,7 +60,8 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub(crate) fn new(input_tokens: u64, output_tokens: u64) -> Self {
+    /// A usage without cached or reasoning tokens.
+    pub fn new(input_tokens: u64, output_tokens: u64) -> Self {
         Self { input_tokens, output_tokens, ..Self::default() }
     }
 

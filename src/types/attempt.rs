@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cost, Usage, format_duration, seconds};
+use super::{Cost, RequestInfo, Usage, format_duration, seconds};
 
 /// The classification of one attempt. It decides what happens to both the request and the provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -64,6 +64,7 @@ impl fmt::Display for Verdict {
 /// Why an attempt was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Purpose {
     /// The first attempt for a request.
     First,
@@ -128,6 +129,9 @@ pub struct Attempt {
     /// The provider's own id for the request, if it gave one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request_id: Option<String>,
+    /// The request that it was made for; `None` for a probe.
+    #[serde(skip)]
+    pub request: Option<Arc<RequestInfo>>,
 }
 
 impl fmt::Display for Attempt {

@@ -59,6 +59,12 @@ impl ErrorKind {
     }
 }
 
+impl serde::Serialize for ErrorKind {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
 /// Why a request got no answer. Match on [`kind`](Self::kind); print it for every attempt.
 #[derive(Clone)]
 pub struct Error(Box<Details>);

@@ -2,14 +2,20 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Attempt, BreakerState, Cached, ErrorKind, Health, Usd, Verdict};
+use serde::Serialize;
+
+use super::{Attempt, BreakerState, Cached, ErrorKind, Health, RequestInfo, Usd, Verdict, seconds};
 
 /// One thing that happened. [`Subscribe`](crate::Subscribe) asks for them.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
     /// A request has ended, for a stream at its last event.
+    #[non_exhaustive]
     RequestFinished {
+        /// The request.
+        request: Arc<RequestInfo>,
         /// How it ended.
         ending: Ending,
         /// Who answered.
@@ -19,12 +25,16 @@ pub enum Event {
         /// Every attempt that was made.
         attempts: Vec<Attempt>,
         /// From its arrival to its end.
+        #[serde(rename = "seconds", serialize_with = "seconds")]
         duration: Duration,
     },
     /// A request's attempt has failed in any way, throttling included.
     AttemptFailed(Attempt),
     /// A request has gone on to another provider.
+    #[non_exhaustive]
     Failover {
+        /// The request.
+        request: Arc<RequestInfo>,
         /// The provider that it leaves.
         from: Arc<str>,
         /// The provider that it calls now.
@@ -33,12 +43,16 @@ pub enum Event {
         reason: Option<Verdict>,
     },
     /// A provider is throttling.
+    #[non_exhaustive]
     Throttled {
+        /// The request.
+        request: Arc<RequestInfo>,
         /// The provider.
         provider: Arc<str>,
         /// Its model.
         model: Arc<str>,
         /// Its `Retry-After`, if it gave one.
+        #[serde(rename = "hint_seconds", serialize_with = "seconds")]
         hint: Option<Duration>,
     },
     /// A provider's health or breaker has changed.
@@ -76,12 +90,27 @@ pub enum Event {
     Missed(u64),
 }
 
+impl Event {
+    /// The request that it belongs to, if it belongs to one.
+    pub fn request(&self) -> Option<&RequestInfo> {
+        match self {
+            Self::RequestFinished { request, .. }
+            | Self::Failover { request, .. }
+            | Self::Throttled { request, .. } => Some(request),
+            Self::AttemptFailed(attempt) => attempt.request.as_deref(),
+            _ => None,
+        }
+    }
+}
+
 impl actix::Message for Event {
     type Result = ();
 }
 
 /// How a request ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Ending {
     /// Its first attempt, or a fresh cached answer, answered it.
     Answered,

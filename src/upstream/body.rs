@@ -94,7 +94,11 @@ impl Body {
     }
 
     pub fn of(bytes: Bytes) -> Self {
-        Self { chunks: Some(futures_util::stream::iter([Ok(bytes)]).boxed_local()), gzip: None, on_end: None }
+        Self::of_chunks(futures_util::stream::iter([bytes]))
+    }
+
+    pub fn of_chunks(chunks: impl Stream<Item = Bytes> + 'static) -> Self {
+        Self { chunks: Some(chunks.map(Ok).boxed_local()), gzip: None, on_end: None }
     }
 
     /// The next chunk, which may be empty. Cancelling loses nothing.

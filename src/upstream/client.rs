@@ -4,7 +4,7 @@ use std::{
     borrow::Cow,
     cell::{Cell, RefCell},
     rc::Rc,
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::{Duration, SystemTime},
 };
 
@@ -24,6 +24,7 @@ use super::{
     authorization::authorize,
     body::{Body, Upload},
     connector::{ConnectionFreed, is_our_shortage},
+    custom,
     socket::Stale,
 };
 use crate::{
@@ -88,8 +89,9 @@ impl Destination {
 }
 
 pub(super) struct Response {
-    /// awc names its response differently when another crate turns on its compression.
-    head: <<SendClientRequest as Future>::Output as IntoIterator>::Item,
+    /// awc names its response differently when another crate turns on its compression. `None` for a
+    /// provider in code, whose response is always a bare 200.
+    head: Option<<<SendClientRequest as Future>::Output as IntoIterator>::Item>,
     pub body: Body,
     /// Knows the key that the request was sent with.
     pub redactor: Rc<Redactor>,
@@ -97,12 +99,15 @@ pub(super) struct Response {
 
 impl Response {
     pub fn head(&self) -> Head<'_> {
-        Head { status: self.head.status().as_u16(), headers: self.head.headers(), now: SystemTime::now() }
+        static NO_HEADERS: LazyLock<HeaderMap> = LazyLock::new(HeaderMap::new);
+        let (status, headers) =
+            self.head.as_ref().map_or((200, &*NO_HEADERS), |head| (head.status().as_u16(), head.headers()));
+        Head { status, headers, now: SystemTime::now() }
     }
 
     /// The whole body. An error's status says enough without it.
     pub async fn whole(&mut self, memory: &mut MemoryPermit) -> Result<Bytes, Failure> {
-        if self.head.status().is_success() {
+        if self.head.as_ref().is_none_or(|head| head.status().is_success()) {
             return self.body.whole(MAX_REPLY_SIZE, memory).await;
         }
         let reading = Box::pin(timeout(ERROR_TIMEOUT, self.body.whole(MAX_ERROR_SIZE, memory)));
@@ -162,6 +167,13 @@ impl Client {
         body: &[Bytes],
         idempotency: Idempotency,
     ) -> Result<Response, Failure> {
+        if let Some(custom) = &self.connector.provider.custom {
+            let body = match to {
+                Destination::Model { .. } => Box::pin(custom::call(&**custom, body)).await?,
+                Destination::Path(..) => Body::of("{}".into()),
+            };
+            return Ok(Response { head: None, body, redactor: Rc::default() });
+        }
         if let Some(key) = self.connector.provider.key().filter(|key| key.take_refresh()).cloned() {
             let _ = Box::pin(timeout(KEY_FILE_TIMEOUT, blocking::run(move || key.refresh()))).await;
         }
@@ -181,7 +193,7 @@ impl Client {
             match sending.await {
                 Ok(mut head) => {
                     let body = Body::new(head.take_payload(), head.headers(), self.freed.clone());
-                    return Ok(Response { body, head, redactor: hook_redactor.unwrap_or(redactor) });
+                    return Ok(Response { body, head: Some(head), redactor: hook_redactor.unwrap_or(redactor) });
                 }
                 Err(error) if has_cause::<ConnectionFreed>(&error) => {}
                 // Its neighbours in the pool are as old, so the second try gets a new connection.

@@ -126,7 +126,7 @@ impl Connector {
 
     /// Tries the addresses in turn, each after a head start for the one before, and takes the first that works.
     async fn connect(&self) -> io::Result<Box<dyn Io>> {
-        #[cfg(test)]
+        #[cfg(feature = "testing")]
         if let Some(io) = in_memory::dial(&self.provider.url.host) {
             return io;
         }
@@ -223,7 +223,7 @@ pub(super) fn is_our_shortage(error: &io::Error) -> bool {
 }
 
 /// Connections without sockets, so that whole systems can be tested on a paused clock.
-#[cfg(test)]
+#[cfg(feature = "testing")]
 pub(crate) mod in_memory {
     use std::{cell::RefCell, io};
 
@@ -236,6 +236,14 @@ pub(crate) mod in_memory {
     /// Sends this thread's connections to `accept`, which is given the host's name.
     pub(crate) fn install<T: Io + 'static>(accept: impl Fn(&str) -> io::Result<T> + 'static) {
         NETWORK.set(Some(Box::new(move |host| Ok(Box::new(accept(host)?)))));
+    }
+
+    pub(crate) fn uninstall() {
+        NETWORK.set(None);
+    }
+
+    pub(crate) fn is_installed() -> bool {
+        NETWORK.with_borrow(Option::is_some)
     }
 
     pub(super) fn dial(host: &str) -> Option<io::Result<Box<dyn Io>>> {

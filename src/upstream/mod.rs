@@ -7,6 +7,7 @@ mod client;
 #[cfg(any(feature = "aws", feature = "azure", feature = "gcp"))]
 mod cloud;
 mod connector;
+mod custom;
 mod repairs;
 mod resolver;
 mod socket;
@@ -16,7 +17,7 @@ mod tls;
 pub(crate) use attempt::{FirstResponse, Forwarded, ResponseMeta, Role, UpstreamRequest, answer_options};
 pub(crate) use client::{Client, Destination};
 pub(crate) use connector::Connector;
-#[cfg(test)]
+#[cfg(feature = "testing")]
 pub(crate) use connector::in_memory;
 pub(crate) use stream::UpstreamStream;
 pub(crate) use tls::RootCertificates;

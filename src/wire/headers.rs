@@ -1,11 +1,13 @@
 //! Which of a caller's headers may reach a provider.
 
-use actix_http::header::HeaderMap;
+use actix_http::header::{HeaderMap, HeaderName};
 
 use crate::types::Api;
 
 /// The version in which requests are translated, and the default for callers who name none.
 pub(crate) const ANTHROPIC_VERSION: &str = "2023-06-01";
+
+pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 const TRACING: [&str; 4] = ["traceparent", "tracestate", "x-request-id", "x-client-request-id"];
 /// These name an account at the vendor, and the provider's key may belong to another.

@@ -161,13 +161,18 @@ impl Request {
 
     /// Whether the answer must be JSON.
     pub fn wants_structured_output(&self) -> bool {
+        self.output_format().is_some()
+    }
+
+    /// The object that says which JSON the answer must be.
+    pub fn output_format(&self) -> Option<Object> {
         let format = match self.api {
             Api::Chat | Api::Embeddings => self.object.child("response_format"),
             Api::Messages => (self.object.child("output_config").and_then(|config| config.child("format")))
                 .or_else(|| self.object.child("output_format")),
             Api::Responses => self.object.child("text").and_then(|text| text.child("format")),
         };
-        format.is_some_and(|format| format.get("type") != Some("text"))
+        format.filter(|format| format.get("type") != Some("text"))
     }
 
     /// The facts alone, for when the body cannot be needed again.

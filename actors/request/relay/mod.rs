@@ -107,7 +107,12 @@ impl<'a> Relay<'a> {
         trace.on_first_token(now());
         sticky::record_holder(context, stream.reader.stored_id.clone(), &attempt);
         let so_far = attempt.permit.attempt(None, now());
-        let meta = ReplyMeta::new(&so_far, [&trace.attempts[..], std::slice::from_ref(&so_far)].concat(), None);
+        let meta = ReplyMeta::new(
+            &so_far,
+            [&trace.attempts[..], std::slice::from_ref(&so_far)].concat(),
+            None,
+            &trace.request,
+        );
         caller.reply(Ok(ReplyStream::new(request.api, meta, receiver)));
 
         let stopped = context.router.stopped.clone();
@@ -279,7 +284,11 @@ impl<'a> Relay<'a> {
             return Err(self.cut_error(format!("the stream was closed: {}", why_closed(&reason))));
         }
         if let Some(transcript) = &self.downstream.transcript {
-            self.downstream.cache.store(transcript.sent(), &record);
+            self.downstream.cache.store(
+                transcript.sent(),
+                &record,
+                &self.failover.plan.candidates()[attempt.candidate],
+            );
         }
         let mut meta = self.failover.trace.take_meta(record);
         meta.usage += self.downstream.continuation.as_ref().map_or_default(|continuation| continuation.earlier);

@@ -16,7 +16,7 @@ pub(crate) struct Choice<'a> {
     /// Its index in the route.
     pub index: usize,
     pub name: &'a str,
-    pub priority: u32,
+    pub priority: u64,
     pub weight: u32,
     pub health: Health,
     /// Of answers only, so that failing fast does not look fast. Zero until the first.

@@ -12,6 +12,8 @@ use crate::{
 pub(super) enum State {
     /// To be asked at once.
     Ready,
+    /// A last resort that is not needed yet.
+    InReserve,
     Running,
     /// Its retry has not been scheduled yet.
     Failed,
@@ -44,6 +46,7 @@ pub(crate) struct Candidate {
     pub repairs: Vec<Repair>,
     /// It answered that the request was invalid.
     pub has_rejected: bool,
+    pub is_last_resort: bool,
     pub(super) state: State,
     /// It is excluded as soon as none of its attempts is running.
     pub(super) is_excluded: bool,
@@ -65,6 +68,7 @@ impl Candidate {
             target,
             repairs: Vec::new(),
             has_rejected: false,
+            is_last_resort: false,
             state: State::Ready,
             is_excluded: false,
             need: Need::Ordinary,
@@ -75,6 +79,24 @@ impl Candidate {
             on_limit: provider.on_limit,
             tries: provider.tries,
             last_error: None,
+        }
+    }
+
+    /// The same candidate, to be asked only when all others are down.
+    pub fn into_last_resort(self) -> Self {
+        Self { is_last_resort: true, state: State::InReserve, ..self }
+    }
+
+    /// Whether this request has found it down. One failure may be chance, and a limit is no outage.
+    pub(super) fn is_found_down(&self) -> bool {
+        match &self.last_error {
+            _ if self.state == State::Running => false,
+            Some(LastError::Refusal(refusal)) => {
+                matches!(refusal, Refusal::Down(..) | Refusal::Drained | Refusal::NoSuccessYet)
+            }
+            Some(LastError::Failure { verdict: Verdict::Fault, .. }) => self.attempts > 1 || self.is_excluded,
+            Some(LastError::Failure { verdict, .. }) => *verdict == Verdict::Unusable,
+            Some(LastError::Mismatch) | None => false,
         }
     }
 

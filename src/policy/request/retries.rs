@@ -168,6 +168,26 @@ impl Retries {
 
     /// Chooses the next attempt or wait. This draws any backoff, and charges the retry budget for a retry.
     pub fn schedule_next(&mut self, at: &mut Situation<impl Rng>) -> Next {
+        let is_in_reserve = |candidate: &Candidate| candidate.state == State::InReserve;
+        if !self.candidates.iter().any(is_in_reserve) {
+            return self.schedule_among_released(at);
+        }
+        let is_down = |candidate: &Candidate| {
+            candidate.is_last_resort || candidate.is_found_down() || (at.is_down)(candidate.target)
+        };
+        if !self.candidates.iter().all(is_down) {
+            let next = self.schedule_among_released(at);
+            let is_running = self.candidates.iter().any(|candidate| candidate.state == State::Running);
+            // A last resort stands in for any error but the request's own.
+            if !matches!(next, Next::GiveUp) || is_running || self.error_kind() == ErrorKind::Rejected {
+                return next;
+            }
+        }
+        self.set_state(State::Ready, is_in_reserve);
+        self.schedule_among_released(at)
+    }
+
+    fn schedule_among_released(&mut self, at: &mut Situation<impl Rng>) -> Next {
         if let Some(candidate) = self.repairing.take().or_else(|| self.holder.take()) {
             return Next::Admit(candidate);
         }
@@ -358,16 +378,30 @@ impl Retries {
         is_last_round && is_early && self.retry_first.is_none() && !self.rejections.is_context_full()
     }
 
+    /// The kind of error that the request would end in now.
+    fn error_kind(&self) -> ErrorKind {
+        if self.is_rejected() {
+            return ErrorKind::Rejected;
+        }
+        [ErrorKind::Unavailable, ErrorKind::Throttled, ErrorKind::OverBudget, ErrorKind::Rejected]
+            .into_iter()
+            .find(|kind| self.candidates.iter().any(|candidate| candidate.error_kind() == Some(*kind)))
+            .unwrap_or(ErrorKind::Unavailable)
+    }
+
+    fn is_rejected(&self) -> bool {
+        self.rejections.validity != Validity::Unquestioned || self.rejections.is_context_full()
+    }
+
     /// Why the request gives up, and how soon a new one would have a chance.
     pub fn conclusion(&self, now: Instant) -> Step {
-        if self.rejections.validity != Validity::Unquestioned || self.rejections.is_context_full() {
-            return Step::GiveUp { kind: ErrorKind::Rejected, retry_after: None };
-        }
-        let kind = [ErrorKind::Unavailable, ErrorKind::Throttled, ErrorKind::OverBudget, ErrorKind::Rejected]
-            .into_iter()
-            .find(|kind| self.candidates.iter().any(|candidate| candidate.error_kind() == Some(*kind)));
-        let next_chance = self.candidates.iter().filter_map(|candidate| candidate.next_chance(now)).min();
+        let next_chance = self
+            .candidates
+            .iter()
+            .filter_map(|candidate| candidate.next_chance(now))
+            .min()
+            .filter(|_| !self.is_rejected());
         let retry_after = next_chance.map(|at| at.saturating_duration_since(now).max(Duration::from_secs(1)));
-        Step::GiveUp { kind: kind.unwrap_or(ErrorKind::Unavailable), retry_after }
+        Step::GiveUp { kind: self.error_kind(), retry_after }
     }
 }

@@ -6,7 +6,7 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
 use actix_http::header::{HeaderMap, HeaderName};
 use bytes::Bytes;
@@ -15,7 +15,7 @@ use serde_json::Value;
 pub(crate) use self::retry_after::quota_cooldown;
 use self::{body::ErrorBody, retry_after::retry_after, rules::Signals};
 use super::{
-    Billing, Redactor,
+    Answer, Billing, Redactor,
     protocol::{self, Summary},
 };
 use crate::types::{Api, Delivery, ErrorClass, Failure, Verdict, one_line};
@@ -60,6 +60,8 @@ pub(crate) struct Accepted {
     pub billing: Option<Box<Billing>>,
     /// The id under which the provider keeps it.
     pub stored_id: Option<String>,
+    /// Set once it has been decoded.
+    pub answer: Option<Arc<Answer>>,
 }
 
 /// Classifies a whole reply to a call of `api`.
@@ -78,7 +80,7 @@ pub(crate) fn classify_reply(api: Api, head: &Head, body: Bytes, redactor: &Reda
             without_reply("with an unknown finish reason and no content")
         }
         Ok(Summary { is_reply: true, billing, stored_id, .. }) => {
-            Ok(Accepted { body: redactor.answer(body), billing: billing.map(Box::new), stored_id })
+            Ok(Accepted { body: redactor.answer(body), billing: billing.map(Box::new), stored_id, answer: None })
         }
         _ => without_reply("without a reply in it"),
     }

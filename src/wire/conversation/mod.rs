@@ -26,6 +26,7 @@ use super::{
     json::{Escaped, Node, Patch, escape},
     state::Wrapped,
 };
+pub(crate) use crate::types::Effort;
 
 #[derive(Debug, Default)]
 pub(crate) struct Conversation<'a> {
@@ -165,37 +166,6 @@ pub(crate) enum Format<'a> {
         schema: Cow<'a, str>,
         is_strict: bool,
     },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Effort {
-    None,
-    Minimal,
-    Low,
-    Medium,
-    High,
-    XHigh,
-    Max,
-}
-
-impl Effort {
-    const NAMES: [(Self, &str); 7] = [
-        (Self::None, "none"),
-        (Self::Minimal, "minimal"),
-        (Self::Low, "low"),
-        (Self::Medium, "medium"),
-        (Self::High, "high"),
-        (Self::XHigh, "xhigh"),
-        (Self::Max, "max"),
-    ];
-
-    pub fn parse(name: &str) -> Option<Self> {
-        Self::NAMES.iter().find(|(_, known)| *known == name).map(|(effort, _)| *effort)
-    }
-
-    pub fn name(self) -> &'static str {
-        Self::NAMES[self as usize].1
-    }
 }
 
 impl<'a> Conversation<'a> {

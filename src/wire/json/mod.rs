@@ -101,7 +101,7 @@ pub(crate) fn is_blank(mut escaped: &str) -> bool {
 }
 
 /// A JSON list in the making.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct List(Vec<u8>);
 
 impl List {
@@ -114,6 +114,12 @@ impl List {
     pub fn push(&mut self, pieces: &[&[u8]]) {
         self.0.push(if self.0.is_empty() { b'[' } else { b',' });
         pieces.iter().for_each(|piece| self.0.extend_from_slice(piece));
+    }
+
+    /// Adds the item that `write` makes.
+    pub fn push_with(&mut self, write: impl FnOnce(&mut Writer)) {
+        self.push(&[]);
+        write(&mut Writer::new(&mut self.0));
     }
 
     /// Adds an object whose values are strings. The names must need no escapes.

@@ -1,14 +1,18 @@
 //! What a model said, in no protocol's terms.
 
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 use serde::de::Error;
 use serde_json::value::RawValue;
 
-use super::Billing;
+use super::{Billing, Decoder, chat};
 use crate::{
-    types::{FinishReason, ToolCall, Usage},
+    types::{Api, FinishReason, ToolCall, Usage},
     wire::{
         conversation::ToolKind,
         json::{Raw, text},
+        sse,
         state::State,
     },
 };
@@ -112,7 +116,10 @@ pub(crate) struct Answer {
     pub text: String,
     pub reasoning: String,
     pub refusal: String,
-    pub signatures: Vec<String>,
+    /// Each with the length of `reasoning` when it came.
+    pub states: Vec<(usize, State)>,
+    /// Chat Completions' own place for state, which no delta carries.
+    pub reasoning_details: Vec<serde_json::Value>,
     pub tool_calls: Vec<ToolCall>,
     /// One for each of `tool_calls`.
     pub tool_kinds: Vec<ToolKind>,
@@ -121,6 +128,30 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
+    /// Decodes a plain reply.
+    pub fn of_reply(api: Api, body: &[u8]) -> serde_json::Result<Self> {
+        let mut answer = Self::default();
+        Decoder::new(api).decode(body, &mut answer)?;
+        if has_details(api, body) {
+            chat::collect_reasoning_details(body, &mut answer.reasoning_details);
+        }
+        Ok(answer)
+    }
+
+    /// Keeps the `reasoning_details` in a run of a stream's events.
+    pub fn collect_details_of_run(&mut self, api: Api, run: &[u8]) {
+        if has_details(api, run) {
+            sse::events(run)
+                .for_each(|event| chat::collect_reasoning_details(&event.data, &mut self.reasoning_details));
+        }
+    }
+
+    pub fn signatures(&self) -> impl Iterator<Item = &str> {
+        self.states
+            .iter()
+            .filter_map(|(_, state)| if let State::Signature(signature) = state { Some(&**signature) } else { None })
+    }
+
     pub fn add(&mut self, delta: &Delta) {
         match delta {
             Delta::Start { id, model } => {
@@ -130,7 +161,7 @@ impl Answer {
             Delta::Text(text) => self.text += text,
             Delta::Reasoning(text) => self.reasoning += text,
             Delta::Refusal(text) => self.refusal += text,
-            Delta::State(State::Signature(signature)) => self.signatures.push(signature.clone()),
+            Delta::State(state) => self.states.push((self.reasoning.len(), state.clone())),
             Delta::Call { call, .. } => {
                 self.tool_calls.push(ToolCall {
                     id: call.id.clone(),
@@ -146,9 +177,14 @@ impl Answer {
             }
             Delta::Finish(reason) => self.finish = Some(reason.clone()),
             Delta::Usage(usage) => self.usage = Some(*usage),
-            Delta::State(_) | Delta::Summary(_) => {}
+            Delta::Summary(_) => {}
         }
     }
+}
+
+fn has_details(api: Api, json: &[u8]) -> bool {
+    static DETAILS: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""reasoning_details""#));
+    api == Api::Chat && DETAILS.find(json).is_some()
 }
 
 /// Numbers a Chat Completions stream's tool calls from 0, also where `index` is missing or the same for all.

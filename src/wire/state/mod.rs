@@ -15,6 +15,7 @@
 
 pub(super) mod answer;
 pub(super) mod history;
+pub(super) mod turn;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
 use serde::{Deserialize, Serialize};

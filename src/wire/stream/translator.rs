@@ -93,7 +93,7 @@ struct Restorer {
     /// For each call: its place in `held`, or `None` for the one that streams.
     calls: Vec<Option<usize>>,
     has_streamed_arguments: bool,
-    held: Vec<MemoryPermit>,
+    held: Vec<Held>,
     summary: String,
     finish: Option<FinishReason>,
     held_bytes: usize,
@@ -101,7 +101,7 @@ struct Restorer {
 }
 
 #[derive(Debug)]
-enum MemoryPermit {
+enum Held {
     Call { index: usize, call: CallStart, arguments: String },
     Other(Delta),
 }
@@ -117,7 +117,7 @@ impl Restorer {
             _ if self.translation.is_summary => {}
             Delta::Call { index, call } => self.begin_call(index, call, emit),
             Delta::Arguments { index, text } => match self.calls.get(index) {
-                Some(Some(place)) if let MemoryPermit::Call { arguments, .. } = &mut self.held[*place] => {
+                Some(Some(place)) if let Held::Call { arguments, .. } = &mut self.held[*place] => {
                     self.held_bytes += size;
                     *arguments += &text;
                 }
@@ -145,8 +145,8 @@ impl Restorer {
         if self.calls.is_empty() {
             return emit(delta);
         }
-        self.held_bytes += delta.size() + size_of::<MemoryPermit>();
-        self.held.push(MemoryPermit::Other(delta));
+        self.held_bytes += delta.size() + size_of::<Held>();
+        self.held.push(Held::Other(delta));
     }
 
     fn begin_call(&mut self, index: usize, call: CallStart, emit: &mut impl FnMut(Delta)) {
@@ -156,7 +156,7 @@ impl Restorer {
             emit(Delta::Call { index, call });
         } else {
             self.calls.push(Some(self.held.len()));
-            self.held.push(MemoryPermit::Call { index, call, arguments: String::new() });
+            self.held.push(Held::Call { index, call, arguments: String::new() });
         }
     }
 
@@ -171,8 +171,8 @@ impl Restorer {
         }
         for held in self.held.drain(..) {
             match held {
-                MemoryPermit::Other(delta) => emit(delta),
-                MemoryPermit::Call { index, call, arguments } => {
+                Held::Other(delta) => emit(delta),
+                Held::Call { index, call, arguments } => {
                     let text = callers_arguments(call.kind, arguments);
                     emit(Delta::Call { index, call });
                     emit(Delta::Arguments { index, text });

@@ -101,7 +101,7 @@ pub(super) fn any_answer() -> impl Strategy<Value = Vec<Delta>> {
 
 /// Without what a protocol makes up for itself.
 fn essentials(answer: Answer) -> Answer {
-    Answer { id: String::new(), signatures: Vec::new(), ..answer }
+    Answer { id: String::new(), states: Vec::new(), ..answer }
 }
 
 proptest! {

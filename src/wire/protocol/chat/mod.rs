@@ -2,13 +2,15 @@
 
 mod read_answer;
 mod read_request;
+mod turns;
 mod write_answer;
 mod write_request;
 
 pub(crate) use self::{
     read_answer::{Decoder, summarize},
     read_request::read_request,
-    write_answer::{Encoder, reply, turn},
+    turns::{collect_reasoning_details, read_turn, write_turn},
+    write_answer::{Encoder, reply},
     write_request::write_request,
 };
 

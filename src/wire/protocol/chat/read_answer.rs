@@ -234,6 +234,9 @@ impl Decoder {
         let mut say = |kind: fn(String) -> Delta, text: String| out.extend((!text.is_empty()).then(|| kind(text)));
         let reasoning = message.reasoning_content.filter(|reasoning| reasoning.get().len() > 2).or(message.reasoning);
         say(Delta::Reasoning, text(reasoning)?);
+        if message.content.is_some_and(|content| !content.get().starts_with(['"', '['])) {
+            return Err(serde::de::Error::custom("its content is neither a text nor a list"));
+        }
         say(Delta::Text, text(message.content)?);
         if let Some(parts) = message.content.filter(|content| content.get().starts_with('[')) {
             for part in &*serde_json::from_str::<Bounded<Part>>(parts.get())? {

@@ -23,17 +23,12 @@ fn write_message(answer: &Answer, out: &mut Writer) {
     }
 }
 
-/// An answer as an assistant's turn in a later request.
-pub(crate) fn turn(answer: &Answer) -> Bytes {
-    Writer::to_string(|out| out.object(|out| write_message(answer, out))).into()
-}
-
 /// A call's `type`, which also names the object that describes it, and the field for its arguments.
 fn call_fields(kind: ToolKind) -> (&'static str, &'static str) {
     if kind == ToolKind::Custom { ("custom", "input") } else { ("function", "arguments") }
 }
 
-fn write_call(kind: ToolKind, id: &str, name: &str, arguments: &str, out: &mut Writer) {
+pub(super) fn write_call(kind: ToolKind, id: &str, name: &str, arguments: &str, out: &mut Writer) {
     let (kind, arguments_field) = call_fields(kind);
     out.key("id").text(id);
     out.key("type").escaped(kind);
@@ -90,9 +85,9 @@ pub(crate) fn reply(answer: &Answer, options: &AnswerOptions) -> Bytes {
                     out.key(field).text(text);
                 }
             }
-            if !answer.signatures.is_empty() {
+            if answer.signatures().next().is_some() {
                 out.key("reasoning_details").array(|out| {
-                    answer.signatures.iter().enumerate().for_each(|(index, one)| write_signature(index, one, out));
+                    answer.signatures().enumerate().for_each(|(index, one)| write_signature(index, one, out));
                 });
             }
         });
@@ -131,7 +126,7 @@ impl Encoder {
 
     /// Carries on a stream in which `said` has been sent.
     pub fn resume(said: &Answer, options: AnswerOptions) -> Self {
-        let mut encoder = Self { options, has_started: true, signatures: said.signatures.len(), ..Self::default() };
+        let mut encoder = Self { options, has_started: true, signatures: said.signatures().count(), ..Self::default() };
         encoder.set_head(&said.id, &said.model);
         encoder
     }

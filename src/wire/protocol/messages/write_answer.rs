@@ -61,9 +61,9 @@ pub(crate) fn reply(answer: &Answer) -> serde_json::Result<Bytes> {
     let inputs: Vec<_> =
         inputs.collect::<Option<_>>().ok_or_else(|| Error::custom("a tool call's arguments are not a JSON object"))?;
     let write_content = |out: &mut Writer| {
-        let mut signatures = answer.signatures.iter();
+        let mut signatures = answer.signatures();
         if !answer.reasoning.is_empty() {
-            write_thinking(&answer.reasoning, signatures.next().map_or(NO_ISSUER, String::as_str), out);
+            write_thinking(&answer.reasoning, signatures.next().unwrap_or(NO_ISSUER), out);
         }
         signatures.for_each(|signature| write_thinking("", signature, out));
         if !(answer.text.is_empty() && answer.refusal.is_empty()) {
