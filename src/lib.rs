@@ -14,8 +14,8 @@
 //! # }
 //! ```
 //!
-//! The feature `testing` adds a fake provider for rehearsing outages, `gateway` an HTTP server in front of the actors,
-//! `redis` shared limits and a durable queue, and `cli`, which is on by default, the `understudy` command.
+//! `docs/library.md` is the guide: conversations, streams, typed tools, providers in code and tests of outages. It also
+//! lists the features, all of which are on by default.
 
 #[path = "../actors/mod.rs"]
 mod actors;
@@ -72,7 +72,8 @@ pub mod fuzzing {
     pub use crate::{cli::batch::fuzzing::batch, store::ledger, wire::fuzzing::*};
 }
 
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "cli"))]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/migrating.md")]
 struct DocSamples;

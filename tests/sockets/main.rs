@@ -2,6 +2,7 @@
 
 #[cfg(target_os = "linux")]
 mod abuse;
+mod agents;
 mod authorization;
 mod batch;
 mod command;
