@@ -19,7 +19,7 @@ use crate::{
         provider::{FirstContent, HealthSnapshot, RaceResult, Report},
         request::{Cause, Plan, Step},
     },
-    types::{Attempt, ProviderStatus, Usd},
+    types::{Attempt, Failure, ProviderStatus, Usd},
 };
 
 // To a Router.
@@ -113,8 +113,8 @@ pub(super) enum Admin {
 /// The time for a ping has come. A Provider that needs one answers with [`CheckHealth::Ping`].
 pub(super) struct Ping;
 
-/// How a ping went. A failure has the HTTP status, if one came.
-pub(super) struct PingResult(pub Result<(), Option<u16>>);
+/// How a ping went.
+pub(super) struct PingResult(pub Result<(), Failure>);
 
 /// A new Router needs the provider's health.
 pub(super) struct Republish;

@@ -21,6 +21,7 @@ mod router;
 mod shared;
 #[cfg(all(test, feature = "testing"))]
 mod simulation;
+mod status;
 mod supervisor;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

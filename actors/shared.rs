@@ -64,7 +64,7 @@ impl Shared {
             holders: StickyMap::default(),
             conversations: Conversations::new(&config.conversations, cluster.copies(config)),
             cluster,
-            telemetry: Telemetry::default(),
+            telemetry: Telemetry::new(),
             memory: MemoryBudget::new(config.queue.max_buffered),
             routers: Mutex::default(),
             rng: rng.into(),

@@ -56,9 +56,9 @@ pub use system::Understudy;
 pub use types::{
     Attempt, AuthHeaders, AuthRequest, Authorize, BoxError, BreakerState, Cached, Cost, CostReport, CostRow,
     CustomError, CustomProvider, CustomReply, CustomRequest, Effort, Ending, Error, ErrorKind, Event, FinishReason,
-    Health, Incident, MetricFamily, MetricKind, MetricSample, Metrics, ModelStatus, Percentiles, Priority,
-    ProviderStatus, Purpose, Race, RedisStatus, RequestInfo, Requests, Slice, Status, ToolCall, Totals, Turn,
-    TurnState, Usage, Usd, Verdict, Vitals,
+    Health, Incident, MetricFamily, MetricKind, MetricSample, Metrics, ModelStatus, Outage, Percentiles, Priority,
+    ProviderStatus, Purpose, Race, RedisStatus, RequestInfo, Requests, RouteStatus, Slice, Status, TargetStatus,
+    ToolCall, Totals, Turn, TurnState, Usage, Usd, Verdict, Vitals,
 };
 #[cfg(feature = "redis")]
 pub use {

@@ -2,6 +2,7 @@
 //!
 //! The rules are in [`ProviderState`]. This actor gives them a mailbox and a timer. No body ever passes through here.
 
+mod announce;
 mod charge;
 mod handle;
 mod permit;
@@ -15,7 +16,10 @@ use std::{
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, MessageResult, SpawnHandle};
 use tokio::sync::oneshot;
 
-use self::spend::{Demand, Spend};
+use self::{
+    announce::Announced,
+    spend::{Demand, Spend},
+};
 pub(super) use self::{
     charge::Settlement,
     handle::ProviderHandle,
@@ -36,12 +40,16 @@ use crate::{
         Grant, Refusal,
         provider::{Action, BudgetLevel, HealthSnapshot, ProviderState, RaceResult, Report},
     },
-    types::{Attempt, BreakerState, Event, Health, Usage, Verdict},
+    types::{Attempt, Event, Failure, Usage, Verdict},
     upstream::Connector,
 };
 
 /// How often a retired Provider looks whether any request still knows of it.
 const RETIREMENT_POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The first ping shows soon whether a new provider is there. One that gets traffic at once needs none.
+const FIRST_PING_DELAY: Duration = Duration::from_secs(2);
+const UNREACHABLE_PING_DELAY: Duration = Duration::from_secs(5);
 
 pub(super) struct Provider {
     handle: Arc<ProviderHandle>,
@@ -52,10 +60,8 @@ pub(super) struct Provider {
     timer: Option<(Instant, SpawnHandle)>,
     /// What the Routers were last told.
     published: HealthSnapshot,
-    /// What subscribers were last told.
-    announced: (Health, BreakerState),
+    announced: Announced,
     is_pinging: bool,
-    last_ping: Result<(), Option<u16>>,
 }
 
 impl Actor for Provider {
@@ -68,6 +74,7 @@ impl Actor for Provider {
     fn stopped(&mut self, _: &mut Context<Self>) {
         // The Routers keep nothing for a healthy provider.
         self.publish(HealthSnapshot::default());
+        self.shared.telemetry.on_provider_stopped(&self.name());
     }
 }
 
@@ -79,7 +86,9 @@ impl Provider {
         shared: Arc<Shared>,
         supervisor: Addr<Supervisor>,
     ) -> Arc<ProviderHandle> {
-        let actor = super::unbounded_context();
+        let mut actor: Context<Self> = super::unbounded_context();
+        // Not in `started`, which actix also calls when it drops an actor that never ran, with no timers left.
+        actor.notify_later(Ping, FIRST_PING_DELAY);
         let handle = ProviderHandle::new(shared.next_serial(), connector, actor.address());
         actor.run(Self {
             handle: handle.clone(),
@@ -91,7 +100,6 @@ impl Provider {
             published: HealthSnapshot::default(),
             announced: Default::default(),
             is_pinging: false,
-            last_ping: Ok(()),
         });
         handle
     }
@@ -125,12 +133,7 @@ impl Provider {
         if snapshot != self.published {
             self.publish(snapshot);
         }
-        let health = self.state.health(now);
-        let breaker = self.state.breaker();
-        if self.announced != (health, breaker) {
-            self.announced = (health, breaker);
-            self.emit(Event::HealthChanged { provider: self.name(), health, breaker, reason: self.state.reason(now) });
-        }
+        self.announce_changes(now);
     }
 
     fn perform(&mut self, action: Action<Waiter, oneshot::Sender<RacePermit>>, now: Instant) {
@@ -172,6 +175,17 @@ impl Provider {
 
     fn on_outcome(&mut self, outcome: Outcome, now: Instant) {
         let Outcome { grant, settlement, report, attempt } = outcome;
+        let is_unusable =
+            |failure: &&Failure| matches!(failure.verdict, Verdict::Fault | Verdict::Unusable) && !failure.is_local();
+        if let Some(failure) = report.failure.as_ref().filter(is_unusable)
+            && self.state.is_standby_check(&grant)
+        {
+            self.emit(Event::StandbyFailed {
+                provider: self.name(),
+                model: grant.model.clone(),
+                cause: failure.what.as_ref().into(),
+            });
+        }
         self.state.on_attempt_ended(&grant, &report, now);
         self.spend.on_settled(settlement);
         let is_throttled = report.failure.as_ref().is_some_and(|failure| failure.verdict == Verdict::Throttled);
@@ -290,7 +304,7 @@ impl Handler<Ping> for Provider {
     type Result = ();
 
     fn handle(&mut self, _: Ping, _: &mut Context<Self>) {
-        if self.handle.settings().preset.ping.is_some() && !self.is_pinging && self.state.wants_ping(now()) {
+        if !self.is_pinging && self.state.wants_ping(now()) {
             self.is_pinging = true;
             self.supervisor.do_send(CheckHealth::Ping(self.handle.clone()));
         }
@@ -301,12 +315,10 @@ impl Handler<PingResult> for Provider {
     type Result = ();
 
     fn handle(&mut self, PingResult(result): PingResult, actor: &mut Context<Self>) {
-        // A provider without a model list, or a key that may not read it, fails every ping alike.
-        let is_expected = result == self.last_ping && matches!(result, Err(Some(400..=499 | 501)));
-        self.last_ping = result;
         self.is_pinging = false;
-        if result.is_err() && !is_expected {
-            self.update(actor, |provider, now| provider.state.on_ping_failed(now));
+        self.update(actor, |provider, now| provider.state.on_ping(result.as_ref().err(), now));
+        if self.state.is_unreachable() {
+            actor.notify_later(Ping, UNREACHABLE_PING_DELAY);
         }
     }
 }

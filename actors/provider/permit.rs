@@ -138,6 +138,7 @@ impl Permit {
             verdict: failure.map_or(Verdict::Success, |failure| failure.verdict),
             status: failure.map_or(Some(200), |failure| failure.status),
             message: failure.map(Failure::message),
+            own_words: failure.map_or(0, |failure| failure.what.len()),
             duration: self.duration(now).unwrap_or_default(),
             race: None,
             usage,

@@ -62,6 +62,10 @@ impl Spend {
         self.provider = provider;
     }
 
+    pub fn tariff(&mut self, model: &Arc<str>, now: Instant) -> Tariff {
+        self.prices.tariff(model, now)
+    }
+
     /// A charge that no budget is asked about.
     pub fn unreserved(&mut self, model: &Arc<str>, now: Instant) -> Charge {
         Charge::new(self.shared.clone(), self.prices.tariff(model, now))
@@ -143,6 +147,13 @@ impl Spend {
         if self.settings.has_budget_over(&self.provider) {
             self.warn(BudgetKind::Provider, BudgetLevel::NearlySpent);
             self.warn(BudgetKind::Total, BudgetLevel::NearlySpent);
+            let spent = self.spent_by_all();
+            if self.budget.is_spent(spent.at_provider, today()) {
+                self.warn(BudgetKind::Provider, BudgetLevel::Spent);
+            }
+            if self.total_limit().is_some_and(|limit| spent.in_total >= limit) {
+                self.warn(BudgetKind::Total, BudgetLevel::Spent);
+            }
         }
     }
 
@@ -198,7 +209,9 @@ impl Spend {
     }
 
     pub fn fill_in(&mut self, status: &mut ProviderStatus, now: Instant) {
-        status.budget_left_usd = self.left(self.spent_by_all());
+        let spent = self.spent_by_all();
+        status.is_over_budget = self.budget.is_spent(spent.at_provider, today());
+        status.budget_left_usd = self.left(spent);
         status.cost_today_usd = self.shared.ledger.committed(Some(&self.provider.name)).spent;
         for totals in self.by_model.values() {
             status.cost_usd += totals.cost_usd;

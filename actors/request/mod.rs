@@ -94,7 +94,7 @@ impl RequestTask {
         memory: MemoryPermit,
         running: RunningRequest,
     ) -> Self {
-        let trace = RequestTrace::new(&request, info, &context.options, running);
+        let trace = RequestTrace::new(&request, info, &context, running);
         Self { failover: FailoverLoop::new(context, request, plan, trace), cache: CacheAccess::default(), memory }
     }
 

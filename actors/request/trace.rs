@@ -8,14 +8,15 @@ use std::{
 
 use tracing::{Span, field::Empty, info_span};
 
-use super::in_flight::InFlight;
+use super::{RequestContext, in_flight::InFlight};
 use crate::{
     actors::{
         now,
         provider::Permit,
+        router::Route,
         shared::{RunningRequest, Shared},
     },
-    api::{Options, ReplyMeta},
+    api::ReplyMeta,
     policy::RaceReason,
     telemetry::{Finished, SPANS},
     types::{Api, Attempt, Cached, Ending, Error, ErrorKind, Failure, RequestInfo, Verdict},
@@ -27,6 +28,7 @@ pub(super) struct RequestTrace {
     pub request: Arc<RequestInfo>,
     /// The attempts that have ended.
     pub attempts: Vec<Attempt>,
+    route: Arc<Route>,
     span: Span,
     arrived: Instant,
     queued: Option<Duration>,
@@ -49,10 +51,10 @@ fn operation(api: Api) -> &'static str {
 }
 
 impl RequestTrace {
-    pub fn new(request: &Request, info: RequestInfo, options: &Options, running: RunningRequest) -> Self {
+    pub fn new(request: &Request, info: RequestInfo, context: &RequestContext, running: RunningRequest) -> Self {
         let span = info_span!(
             target: SPANS,
-            parent: options.parent.as_ref().and_then(Span::id),
+            parent: context.options.parent.as_ref().and_then(Span::id),
             "request",
             gen_ai.operation.name = operation(request.api),
             gen_ai.request.model = &*request.model,
@@ -63,6 +65,7 @@ impl RequestTrace {
         );
         Self {
             request: info.into(),
+            route: context.route.clone(),
             attempts: Vec::with_capacity(1),
             span,
             arrived: now(),
@@ -142,9 +145,21 @@ impl RequestTrace {
     }
 
     fn report(&self, finished: Finished) {
-        let timed =
-            Finished { duration: now() - self.arrived, queued: self.queued, first_token: self.first_token, ..finished };
-        self.running.shared().telemetry.finished(&self.request, &timed);
+        let now = now();
+        let requested = &self.request.route;
+        let answer = finished
+            .attempts
+            .last()
+            .filter(|attempt| finished.provider.is_some() && attempt.verdict == Verdict::Success);
+        let finished = Finished {
+            duration: now - self.arrived,
+            queued: self.queued,
+            first_token: self.first_token,
+            is_from_backup: answer.is_some_and(|answer| self.route.is_backup(answer, requested)),
+            passed_over: &|| self.route.passed_over(answer, requested),
+            ..finished
+        };
+        self.running.shared().telemetry.finished(&self.request, &finished, now);
     }
 }
 
@@ -169,7 +184,7 @@ impl Departure {
 
 /// Reports a request that was refused before it had a task.
 pub(in crate::actors) fn record_refusal(shared: &Shared, request: RequestInfo, error: &Error) {
-    shared.telemetry.finished(&request.into(), &failed(error));
+    shared.telemetry.finished(&request.into(), &failed(error), now());
 }
 
 pub(super) fn record_attempt(span: &Span, attempt: &Attempt) {
@@ -205,5 +220,7 @@ fn ended(ending: Ending, attempts: &[Attempt]) -> Finished<'_> {
         duration: Duration::ZERO,
         queued: None,
         first_token: None,
+        is_from_backup: false,
+        passed_over: &Vec::new,
     }
 }

@@ -1,12 +1,12 @@
 //! The Router's handlers for status, events and an operator's messages.
 
 use actix::{Context, Handler, MessageResult, ResponseFuture};
-use futures_util::{StreamExt, future::join_all};
+use futures_util::StreamExt;
 use tokio::sync::broadcast::error::RecvError;
 
 use super::Router;
 use crate::{
-    actors::messages::Admin,
+    actors::{messages::Admin, status},
     api::{
         Drain, Enable, Events, GetCostReport, GetMetricFamilies, GetMetrics, GetStatus, Reconfigure, ResetBreaker,
         Shutdown, Subscribe, SubscribeRecipient,
@@ -19,21 +19,7 @@ impl Handler<GetStatus> for Router {
     type Result = ResponseFuture<Status>;
 
     fn handle(&mut self, _: GetStatus, _: &mut Context<Self>) -> Self::Result {
-        let table = self.context.table.clone();
-        let shared = self.context.shared.clone();
-        Box::pin(async move {
-            let providers = join_all(table.providers.iter().map(|provider| provider.status())).await;
-            let mut status = Status {
-                providers: providers.into_iter().flatten().collect(),
-                routes: table.route_names(),
-                running: shared.running(),
-                ledger_error: shared.ledger.error(),
-                redis: shared.cluster.status(),
-                ..Status::default()
-            };
-            shared.telemetry.fill_in(&mut status);
-            status
-        })
+        Box::pin(status::collect(self.context.table.clone(), self.context.shared.clone()))
     }
 }
 

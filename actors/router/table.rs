@@ -11,8 +11,9 @@ use crate::{
     config::{ProviderSettings, RouteMap, Settings, TargetSettings},
     policy::Samples,
     store::lock,
+    telemetry::PassedOver,
     types::{Api, Attempt, Error, ErrorKind, one_line},
-    upstream::Role,
+    upstream::{Connector, Role},
     wire::Request,
 };
 
@@ -22,6 +23,8 @@ const MIN_LATENCY_SAMPLES: usize = 20;
 pub(in crate::actors) struct Table {
     pub settings: Arc<Settings>,
     pub providers: Vec<Arc<ProviderHandle>>,
+    /// For `[alerts]`.
+    pub webhook: Option<Arc<Connector>>,
     routes: RouteMap<Arc<Route>>,
 }
 
@@ -61,10 +64,35 @@ impl Route {
 
     /// Whether `attempt` went to one of this route's targets. After a reload, an earlier one may not have.
     pub fn includes(&self, attempt: &Attempt, requested: &Arc<str>) -> bool {
-        let is_same = |target: &Target| {
+        self.priority_of(attempt, requested).is_some()
+    }
+
+    fn priority_of(&self, attempt: &Attempt, requested: &Arc<str>) -> Option<u64> {
+        let is_same = |target: &&Target| {
             target.settings().name == attempt.provider && *target.model_for(requested) == attempt.model
         };
-        self.targets.iter().any(is_same)
+        self.targets.iter().find(is_same).map(|target| target.rules.priority)
+    }
+
+    /// Whether `attempt` went to a target that comes after another.
+    pub fn is_backup(&self, attempt: &Attempt, requested: &Arc<str>) -> bool {
+        self.priority_of(attempt, requested) > self.targets.iter().map(|target| target.rules.priority).min()
+    }
+
+    /// The other targets that come before the one which gave `answer`, or are its equals. Without an answer, all.
+    pub fn passed_over<'a>(&'a self, answer: Option<&Attempt>, requested: &'a Arc<str>) -> Vec<PassedOver<'a>> {
+        let priority = answer.and_then(|answer| self.priority_of(answer, requested));
+        let ahead =
+            self.targets.iter().filter(|target| priority.is_none_or(|priority| target.rules.priority <= priority));
+        let all = ahead.map(|target| PassedOver {
+            provider: &target.settings().name,
+            model: target.model_for(requested),
+            is_equal: Some(target.rules.priority) == priority,
+        });
+        all.filter(|target| {
+            answer.is_none_or(|answer| *answer.provider != *target.provider || answer.model != *target.model)
+        })
+        .collect()
     }
 
     /// The options, with the check that `validate_output` calls for.
@@ -85,7 +113,7 @@ impl Route {
 }
 
 impl Table {
-    pub fn new(settings: Arc<Settings>, providers: Vec<Arc<ProviderHandle>>) -> Self {
+    pub fn new(settings: Arc<Settings>, providers: Vec<Arc<ProviderHandle>>, webhook: Option<Connector>) -> Self {
         let target = |rules: &TargetSettings| Target {
             provider: providers[rules.provider].clone(),
             provider_index: rules.provider,
@@ -94,7 +122,7 @@ impl Table {
         let route = |targets: &Vec<TargetSettings>| {
             Arc::new(Route { targets: targets.iter().map(target).collect(), latencies: Default::default() })
         };
-        Self { routes: settings.routes.map(route), settings, providers }
+        Self { routes: settings.routes.map(route), settings, providers, webhook: webhook.map(Arc::new) }
     }
 
     /// The names that a caller can send as they are, so not the patterns.

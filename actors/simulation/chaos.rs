@@ -165,7 +165,7 @@ async fn assert_counts_agree(world: &World, ends: &[Option<Result<Reply, Error>>
         Some(Err(_)) => Ending::Lost,
         None => Ending::Abandoned,
     };
-    let crate::Requests { answered, rescued, rejected, lost, abandoned } = status.requests;
+    let crate::Requests { answered, rescued, rejected, lost, abandoned, .. } = status.requests;
     let endings = [Ending::Answered, Ending::Rescued, Ending::Rejected, Ending::Lost, Ending::Abandoned];
     let mut surplus = 0;
     for (wanted, in_status) in endings.into_iter().zip([answered, rescued, rejected, lost, abandoned]) {

@@ -48,8 +48,7 @@ impl Handler<CheckHealth> for Supervisor {
         actix_rt::spawn(async move {
             match check {
                 CheckHealth::Ping(provider) => {
-                    let result = ping(&provider, &shared).await;
-                    provider.tell(PingResult(result.map_err(|failure| failure.status)));
+                    provider.tell(PingResult(ping(&provider, &shared).await));
                 }
                 CheckHealth::Probe(permit) => probe(permit, &shared).await,
             }

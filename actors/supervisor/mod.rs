@@ -1,5 +1,6 @@
 //! The Supervisor actor: starts the others, runs the health checks, applies reloads, and stops everything.
 
+mod alerts;
 mod health_checks;
 mod validation;
 
@@ -121,11 +122,11 @@ impl Supervisor {
     }
 
     fn launch(validated: ValidatedConfig, shared: Arc<Shared>) -> SystemHandle {
-        let ValidatedConfig { settings, connectors } = validated;
+        let ValidatedConfig { settings, connectors, webhook } = validated;
         let mut actor = super::unbounded_context();
         let launch_provider = |connector| Provider::launch(connector, &settings, shared.clone(), actor.address());
         let providers = connectors.into_iter().map(launch_provider).collect();
-        let table = Arc::new(Mutex::new(Arc::new(Table::new(settings, providers))));
+        let table = Arc::new(Mutex::new(Arc::new(Table::new(settings, providers, webhook))));
         let (stopping, has_stopped) = watch::channel(false);
         let mut supervisor = Self {
             shared: shared.clone(),
@@ -139,6 +140,7 @@ impl Supervisor {
             SystemHandle { shared, table, supervisor: actor.run(supervisor), reloading: Arc::default(), has_stopped };
 
         actix_rt::spawn(forward_cooldowns(system.clone()));
+        actix_rt::spawn(alerts::send_alerts(system.clone(), system.shared.telemetry.alerts()));
         #[cfg(feature = "redis")]
         if system.shared.cluster.jobs().is_some() {
             let router = super::Router::launch(system.clone(), None, Vec::new());
@@ -148,7 +150,7 @@ impl Supervisor {
     }
 
     fn apply(&mut self, validated: ValidatedConfig, actor: &mut Context<Self>) -> Result<(), ConfigError> {
-        let ValidatedConfig { settings, connectors } = validated;
+        let ValidatedConfig { settings, connectors, webhook } = validated;
         let old = lock(&self.table).clone();
         settings.check_change_from(&old.settings)?;
         // Nothing below can fail, so no reload is half applied.
@@ -160,7 +162,7 @@ impl Supervisor {
             Some(known) => known.reconfigure(connector, &settings),
             None => Provider::launch(connector, &settings, self.shared.clone(), actor.address()),
         };
-        let table = Arc::new(Table::new(settings.clone(), connectors.into_iter().map(provider).collect()));
+        let table = Arc::new(Table::new(settings.clone(), connectors.into_iter().map(provider).collect(), webhook));
         for removed in old.providers.iter().filter(|known| table.providers.iter().all(|kept| kept.id != known.id)) {
             removed.tell(Admin::Retire);
         }

@@ -14,6 +14,7 @@ use crate::{
 pub(crate) struct ValidatedConfig {
     pub(super) settings: Arc<Settings>,
     pub(super) connectors: Vec<Connector>,
+    pub(super) webhook: Option<Connector>,
 }
 
 impl ValidatedConfig {
@@ -25,7 +26,9 @@ impl ValidatedConfig {
             Connector::new(provider.clone(), &roots)
         };
         let connectors = settings.providers.iter().enumerate().map(prepare).collect::<Result<_, _>>();
-        Ok(Self { connectors: connectors.map_err(|error| settings.config.locate(error))?, settings })
+        let webhook =
+            settings.webhook.as_ref().map(|webhook| Connector::new(webhook.host.clone(), &roots)).transpose()?;
+        Ok(Self { connectors: connectors.map_err(|error| settings.config.locate(error))?, webhook, settings })
     }
 
     /// Finds the mistakes that opening the ledger and joining the cluster would, without doing either.

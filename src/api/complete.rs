@@ -212,11 +212,13 @@ impl Complete {
 
     /// A request from JSON, parsed now so that its `stream` field is known. The Router will not parse it again.
     #[cfg(feature = "gateway")]
-    pub(crate) fn parse(api: Api, body: Bytes) -> Result<(Self, ReplyForm), Error> {
-        let request = Request::parse(api, body.clone())?;
-        let form = if request.is_stream && api != Api::Embeddings { ReplyForm::Stream } else { ReplyForm::Plain };
+    pub(crate) fn parse(api: Api, body: Bytes) -> (Self, ReplyForm) {
+        // A mistake is left for the Router to find, so that status and the log count it.
+        let parsed = Request::parse(api, body.clone()).ok();
+        let is_stream = api != Api::Embeddings && parsed.as_ref().is_some_and(|request| request.is_stream);
+        let form = if is_stream { ReplyForm::Stream } else { ReplyForm::Plain };
         let options = Options { is_passed_on: true, ..Options::default() };
-        Ok((Self { api, base: body, parsed: Some(request), options, ..Self::default() }, form))
+        (Self { api, base: body, parsed, options, ..Self::default() }, form)
     }
 
     /// About the number of bytes that are still to be parsed.

@@ -9,6 +9,7 @@ use std::{
 };
 
 use actix::Addr;
+use serde_json::json;
 
 use super::{
     CommandError,
@@ -16,9 +17,9 @@ use super::{
     terminal::{Colour, paint},
 };
 use crate::{
-    BreakerState, Complete, Config, Error, GetStatus, Health, ProviderStatus, Router, Understudy,
-    config::Price,
-    gateway::Gateway,
+    BreakerState, Complete, Config, Conversation, Error, GetStatus, Health, ProviderStatus, Router, Turn, Understudy,
+    config::{Price, Protocol},
+    gateway::{Demo, Gateway},
     testing::{Behaviour, FakeProvider},
     types::format_duration,
 };
@@ -43,16 +44,17 @@ pub(super) async fn run() -> Result<(), CommandError> {
     let well = Behaviour::healthy().delay(LATENCY);
     backup.set(well.clone());
     let system = Understudy::start(Config::new().provider(primary.config()).provider(backup.config()))?;
-    let acts = [
-        ("Both providers are well", well.clone(), 2),
-        ("The primary hangs: it takes calls and says nothing", Behaviour::hang(), 5),
-        ("The primary recovers", well.clone(), 3),
-        ("The primary fails with 503", Behaviour::error(503, "overloaded"), 3),
-        ("The primary recovers", well.clone(), 3),
-        ("The primary throttles with 429", Behaviour::throttle(Duration::from_secs(2)), 2),
-        ("The primary recovers", well, 3),
+    // Each phase has what the primary does with its next request, and with all others.
+    let phases = [
+        ("Both providers are well", None, well.clone(), 3),
+        ("One call gets stuck at the primary, which answers all others", Some(Behaviour::hang()), well.clone(), 3),
+        ("The primary hangs: it takes calls and says nothing", None, Behaviour::hang(), 5),
+        ("The primary recovers", None, well.clone(), 3),
+        ("The primary fails with 503", None, Behaviour::error(503, "overloaded"), 3),
+        ("The primary recovers", None, well.clone(), 3),
+        ("The primary throttles with 429", None, Behaviour::throttle(Duration::from_secs(2)), 2),
+        ("The primary recovers", None, well, 3),
     ];
-
     let router = system.router();
     let seen = Rc::<RefCell<Seen>>::default();
     let mut out = io::stdout();
@@ -63,8 +65,9 @@ pub(super) async fn run() -> Result<(), CommandError> {
         out,
         "        answered by      breaker\n      primary  backup  primary    backup     waiting  slowest  lost"
     )?;
-    for (title, behaviour, seconds) in acts {
+    for (title, once, behaviour, seconds) in phases {
         writeln!(out, "{title}")?;
+        primary.script(once);
         primary.set(behaviour);
         for _ in 0..seconds {
             for _ in 0..REQUESTS_A_SECOND {
@@ -82,7 +85,39 @@ pub(super) async fn run() -> Result<(), CommandError> {
     system.shutdown().await;
     let Seen { sent, lost, slowest_ever, .. } = *seen.borrow();
     writeln!(out, "\n{sent} requests, {lost} lost. The slowest took {}.", format_duration(slowest_ever))?;
+    cross_protocols(&mut out).await?;
     (lost == 0).ok_or_else(|| CommandError::Other(format!("{lost} requests were lost")))
+}
+
+/// A tool loop that begins at a provider of Messages, and ends at one of Responses.
+async fn cross_protocols(out: &mut impl Write) -> Result<(), CommandError> {
+    let first = FakeProvider::start("messages")?;
+    first.script([Behaviour::tool_call("weather", r#"{"city": "Oslo"}"#).reasoning("I should look that up.")]);
+    first.set(Behaviour::error(529, "overloaded"));
+    let second = FakeProvider::start("responses")?;
+    second.set(Behaviour::answer("It is snowing in Oslo."));
+    let config =
+        Config::new().provider(first.config_for(Protocol::Anthropic)).provider(second.config_for(Protocol::Responses));
+    let system = Understudy::start(config)?;
+
+    writeln!(out, "\nAn agent's provider fails between two steps, and its backup speaks another protocol.")?;
+    let mut chat = Conversation::new().user("What is the weather in Oslo?");
+    for step in 1..=2 {
+        let request =
+            Complete::new("chat").conversation(&chat).tool("weather", "The weather", json!({"type": "object"}));
+        let reply = system.complete(request).await?;
+        for attempt in reply.attempts() {
+            writeln!(out, "  step {step}: {attempt}")?;
+        }
+        chat.push(&reply);
+        for call in reply.tool_calls() {
+            writeln!(out, "          it calls {}({})", call.name, call.arguments)?;
+            chat.push_result(&call.id, "snow");
+        }
+    }
+    writeln!(out, "          \"{}\"", chat.turns().last().map_or("", Turn::text))?;
+    system.shutdown().await;
+    Ok(())
 }
 
 /// The same providers behind the status page, under steady traffic until Ctrl-C.
@@ -94,7 +129,7 @@ pub(super) async fn serve(port: u16) -> Result<(), CommandError> {
     let mut config = fakes.iter().map(provider).fold(Config::new(), Config::provider);
     config.prices.insert("fake".into(), Price::new(0.1, 0.4));
     config.server.listen.set_port(port);
-    let stage = move |provider: &str, act: &str| {
+    let control = move |provider: &str, act: &str| {
         let behaviour = match act {
             "mend" => well.clone(),
             "fail" => Behaviour::error(503, "overloaded"),
@@ -105,7 +140,7 @@ pub(super) async fn serve(port: u16) -> Result<(), CommandError> {
         fakes.iter().find(|fake| fake.config().name == provider).map(|fake| fake.set(behaviour)).is_some()
     };
     let mut stop = stop_signals()?;
-    let gateway = Gateway::start_with_demo(config, Some(Arc::new(stage))).await?;
+    let gateway = Gateway::start_with_demo(config, Some(Arc::new(Demo::new(control)))).await?;
     eprintln!("The demo is at http://{} until Ctrl-C.", gateway.address());
     let router = gateway.system().router();
     let mut clock = tokio::time::interval(Duration::from_secs(1) / REQUESTS_A_SECOND);

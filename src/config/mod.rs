@@ -1,5 +1,6 @@
 //! Settings, from TOML or built in code. `docs/settings.md` lists every one with its default.
 
+mod alerts;
 mod cloud;
 mod error;
 mod key;
@@ -21,7 +22,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use self::redis::Redis;
+pub use self::{alerts::Alerts, redis::Redis};
 pub(crate) use cloud::{Cloud, CloudSettings};
 pub use error::ConfigError;
 use error::SettingsText;
@@ -93,6 +94,8 @@ pub struct Config {
     pub conversations: Conversations,
     /// Limits on spend, and where it is recorded.
     pub budget: Budget,
+    /// Where outages and spent budgets are posted.
+    pub alerts: Alerts,
     /// Limits shared with other routers, and the durable queue. Off unless set, and needs the feature `redis`.
     pub redis: Option<Redis>,
     /// Prices by the provider's name for a model. They come before the built-in table.

@@ -6,6 +6,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::{
     Config, ConfigError, HedgeAfter, Limits, ProviderSettings, RouteMap, Server, TargetSettings, Timeouts,
+    alerts::Webhook,
     error::{KEYS_STAY_OUT, looks_like_a_key},
     key, routes,
 };
@@ -18,6 +19,7 @@ pub(crate) struct Settings {
     pub config: Config,
     pub providers: Vec<Arc<ProviderSettings>>,
     pub routes: RouteMap<Vec<TargetSettings>>,
+    pub webhook: Option<Webhook>,
     /// The list prices to use in place of the built-in ones.
     pub price_table: Option<Arc<genai_prices::Calculator>>,
 }
@@ -28,7 +30,8 @@ impl Settings {
         let providers = providers.map_err(|error| config.locate(error))?;
         let price_table = price_table(&config).map_err(|error| config.locate(error))?;
         let routes = routes::check(&config, &providers).map_err(|error| config.locate(error))?;
-        Ok(Self { config, providers, routes, price_table })
+        let webhook = Webhook::new(&config).map_err(|error| config.locate(error))?;
+        Ok(Self { config, providers, routes, webhook, price_table })
     }
 
     /// Refuses a change to anything that is set up once, so that no reload is ever half applied.

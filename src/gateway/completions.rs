@@ -28,7 +28,7 @@ const COST: HeaderName = HeaderName::from_static("x-understudy-cost-usd");
 
 pub(super) async fn answer(api: Api, mut incoming: Incoming) -> Result<HttpResponse, HttpError> {
     let body = incoming.body().await?;
-    let (message, form) = blocking::run_sized(body.len(), move || Complete::parse(api, body)).await?;
+    let (message, form) = blocking::run_sized(body.len(), move || Complete::parse(api, body)).await;
     let headers = incoming.request.headers();
     let message = with_options(message, headers)?.query(incoming.request.query_string());
     match form {

@@ -5,6 +5,7 @@ mod auth;
 mod body;
 mod completions;
 mod connections;
+mod demo;
 #[cfg(feature = "redis")]
 mod jobs;
 mod keep_alive;
@@ -24,6 +25,7 @@ use std::{
 use actix_web::{App, HttpServer, dev::Server, middleware::NormalizePath};
 use tokio::sync::Notify;
 
+pub(crate) use self::demo::Demo;
 #[cfg(feature = "tower")]
 pub use self::service::{Service, ServiceBody};
 use self::{auth::Auth, connections::Connections, routes::Worker};
@@ -35,9 +37,6 @@ const KEEP_ALIVE: Duration = Duration::from_secs(120);
 const WRITE_BUFFER: usize = 64 << 10;
 /// Seconds for finished answers to leave our buffers once the actors have stopped.
 const FLUSH_SECONDS: u64 = 5;
-
-/// Gives a fake provider a behaviour, for the buttons of the demo. Returns false if either name is unknown.
-type DemoControl = Arc<dyn Fn(&str, &str) -> bool + Send + Sync>;
 
 /// Why a gateway did not start.
 #[derive(Debug, thiserror::Error)]
@@ -83,7 +82,7 @@ impl Gateway {
         Self::start_with_demo(config, None).await
     }
 
-    pub(crate) async fn start_with_demo(config: Config, demo: Option<DemoControl>) -> Result<Self, GatewayError> {
+    pub(crate) async fn start_with_demo(config: Config, demo: Option<Arc<Demo>>) -> Result<Self, GatewayError> {
         let auth = Arc::new(Auth::new(&config)?);
         let settings = config.server.clone();
         let workers = settings.workers.or(std::thread::available_parallelism().ok().map(Into::into)).unwrap_or(1);

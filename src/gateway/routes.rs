@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 use super::{
-    DemoControl, admin,
+    Demo, admin,
     auth::{Auth, identity},
     body, completions,
     connections::Connections,
@@ -35,7 +35,7 @@ pub(super) struct Worker {
     pub connections: Arc<Connections>,
     pub max_body: usize,
     pub memory: OnceCell<MemoryBudget>,
-    pub demo: Option<DemoControl>,
+    pub demo: Option<Arc<Demo>>,
 }
 
 /// One HTTP request, with the worker that serves it.
@@ -109,15 +109,15 @@ pub(super) fn configure(worker: &Rc<Worker>, app: &mut ServiceConfig) {
         app.service(callers.resource("/v1/jobs/{id}", &[Method::GET, Method::DELETE], super::jobs::get_or_cancel));
         app.service(callers.post("/v1/jobs/{id}/cancel", super::jobs::get_or_cancel));
     }
-    app.service(callers.resource("/status", &read, async |incoming| {
-        Ok(HttpResponse::Ok().json(incoming.router().send(GetStatus).await?))
-    }));
+    app.service(open.resource("/status", &read, status));
     app.service(callers.resource("/report", &read, async |incoming| {
         Ok(HttpResponse::Ok().json(incoming.router().send(GetCostReport).await?))
     }));
     app.service(callers.resource("/metrics", &read, metrics));
-    if worker.demo.is_some() {
-        app.service(callers.post("/demo/{provider}/{behaviour}", control_demo));
+    if let Some(demo) = worker.demo.clone() {
+        let shown = demo.clone();
+        app.service(callers.resource("/demo", &read, async move |_| Ok(shown.behaviours())));
+        app.service(callers.post("/demo/{provider}/{behaviour}", async move |incoming| demo.set_behaviour(&incoming)));
     }
     app.route("/", open.route(status_page));
     app.route("/healthz", open.route(async |_| Ok(HttpResponse::Ok().body("ok\n"))));
@@ -226,10 +226,15 @@ async fn metrics(incoming: Incoming) -> Result<HttpResponse, HttpError> {
     Ok(HttpResponse::Ok().content_type("text/plain; version=0.0.4").body(incoming.router().send(GetMetrics).await?))
 }
 
-async fn control_demo(incoming: Incoming) -> Result<HttpResponse, HttpError> {
-    let (provider, behaviour): (String, String) = incoming.parameter()?;
-    let is_known = incoming.worker.demo.as_ref().is_some_and(|control| control(&provider, &behaviour));
-    if is_known { Ok(HttpResponse::NoContent().finish()) } else { Err(not_found(incoming.request.path())) }
+/// A provider's words may quote one caller's prompt, so only the admin key shows them.
+async fn status(incoming: Incoming) -> Result<HttpResponse, HttpError> {
+    let headers = incoming.request.headers();
+    let is_admin = incoming.worker.auth.check_admin(headers).is_ok();
+    if !is_admin {
+        incoming.worker.auth.check(headers)?;
+    }
+    let status = incoming.router().send(GetStatus).await?;
+    Ok(HttpResponse::Ok().json(if is_admin { status } else { status.without_providers_words() }))
 }
 
 async fn stored(action: &str, incoming: Incoming) -> Result<HttpResponse, HttpError> {

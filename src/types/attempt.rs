@@ -115,6 +115,9 @@ pub struct Attempt {
     pub status: Option<u16>,
     /// What went wrong, with the provider's own words and without any key.
     pub message: Option<String>,
+    /// How much of `message` is in our own words.
+    #[serde(skip)]
+    pub(crate) own_words: usize,
     /// From sending to the end of the reply. For a stream that still flows, to its first content.
     #[serde(rename = "seconds", serialize_with = "seconds")]
     pub duration: Duration,

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use serde::Serialize;
 
-use super::{Attempt, BreakerState, Cached, ErrorKind, Health, RequestInfo, Usd, Verdict, seconds};
+use super::{Attempt, BreakerState, Cached, ErrorKind, Health, Outage, RequestInfo, Usd, Verdict, seconds};
 
 /// One thing that happened. [`Subscribe`](crate::Subscribe) asks for them.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -65,6 +65,32 @@ pub enum Event {
         breaker: BreakerState,
         /// Why it is not healthy.
         reason: Option<String>,
+    },
+    /// A model's breaker has opened, or has closed again.
+    #[non_exhaustive]
+    BreakerChanged {
+        /// The provider.
+        provider: Arc<str>,
+        /// Its model.
+        model: Arc<str>,
+        /// Open or closed.
+        breaker: BreakerState,
+        /// Why it opened.
+        cause: Arc<str>,
+    },
+    /// An outage has begun.
+    OutageBegan(Outage),
+    /// An outage has ended.
+    OutageEnded(Outage),
+    /// An idle model has failed the probe that `standby_interval` calls for.
+    #[non_exhaustive]
+    StandbyFailed {
+        /// The provider.
+        provider: Arc<str>,
+        /// Its model.
+        model: Arc<str>,
+        /// What went wrong, in our own words.
+        cause: Arc<str>,
     },
     /// A model hangs.
     Stalled {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use serde::Serialize;
 
-use super::{Attempt, Usage, Usd, Verdict, seconds};
+use super::{Attempt, Outage, RouteStatus, Usage, Usd, Verdict, seconds};
 
 /// Whether a provider or a model should get traffic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -60,6 +60,20 @@ pub struct Status {
     pub providers: Vec<ProviderStatus>,
     /// The model names that requests can use. A provider without `models` takes others too.
     pub routes: Vec<Arc<str>>,
+    /// Every route and pattern, with who answers it now.
+    pub route_statuses: Vec<RouteStatus>,
+    /// The outages that have not ended, and then the last 50 that have, newest first.
+    pub outages: Vec<Outage>,
+    /// When this process started, in Unix seconds.
+    pub since: u64,
+    /// A shutdown has begun, so new requests are refused.
+    pub is_stopping: bool,
+    /// `daily_usd` is spent, or has begun to refuse requests.
+    pub is_over_budget: bool,
+    /// What all providers have cost today (UTC), also those that have since been renamed or removed.
+    pub cost_today_usd: Usd,
+    /// Today's calls without a price, which that cost leaves out.
+    pub unpriced_requests_today: u64,
     /// Requests that have begun and not ended, whether they wait, call or stream.
     pub running: u64,
     /// How requests have ended since the start.
@@ -88,6 +102,10 @@ pub struct Requests {
     pub lost: u64,
     /// Left by their callers.
     pub abandoned: u64,
+    /// The abandoned ones whose answer had not begun.
+    pub given_up: u64,
+    /// The answered and rescued ones that a route's later target answered.
+    pub from_backup: u64,
 }
 
 /// Five seconds of traffic.
@@ -102,6 +120,10 @@ pub struct Slice {
     pub failed_calls: u64,
     /// Requests that were lost.
     pub lost: u64,
+    /// Requests whose callers left before an answer began.
+    pub given_up: u64,
+    /// Requests that were at fault themselves.
+    pub rejected: u64,
 }
 
 /// A request that did not go smoothly.
@@ -142,7 +164,7 @@ pub struct Vitals {
     pub cooldown: Option<Duration>,
     /// Calls made for requests since the start, by verdict. Probes are left out.
     pub attempts: BTreeMap<Verdict, u64>,
-    /// The share of successes in the last 128 calls that it answered or failed.
+    /// The share of successes in the last 128 calls that it answered or failed; zero while its breaker is open.
     pub success_rate: Option<f64>,
     /// From sending to the end of an answer.
     #[serde(rename = "latency_seconds")]
@@ -152,6 +174,9 @@ pub struct Vitals {
     pub first_token: Option<Percentiles>,
     /// Its last failure, with the provider's own words.
     pub last_error: Option<String>,
+    /// How much of `last_error` is in our own words.
+    #[serde(skip)]
+    pub(crate) own_words: usize,
     /// How long ago that was.
     #[serde(rename = "last_error_ago_seconds", serialize_with = "seconds")]
     pub last_error_ago: Option<Duration>,
@@ -181,6 +206,24 @@ pub struct RedisStatus {
 }
 
 impl Status {
+    /// Leaves only our own description of each error. A provider's words may quote somebody's prompt.
+    pub fn without_providers_words(mut self) -> Self {
+        let cut = |text: &mut Option<String>, length: usize| {
+            if let Some(text) = text {
+                text.truncate(text.floor_char_boundary(length));
+            }
+        };
+        for provider in &mut self.providers {
+            for vitals in provider.models.iter_mut().map(|model| &mut model.vitals).chain([&mut provider.vitals]) {
+                cut(&mut vitals.last_error, vitals.own_words);
+            }
+        }
+        for attempt in self.incidents.iter_mut().flat_map(|incident| &mut incident.attempts) {
+            cut(&mut attempt.message, attempt.own_words);
+        }
+        self
+    }
+
     /// The provider with this name.
     pub fn provider(&self, name: &str) -> Option<&ProviderStatus> {
         self.providers.iter().find(|provider| &*provider.name == name)
@@ -219,6 +262,10 @@ pub struct ProviderStatus {
     pub usage: Usage,
     /// It has been told to [`Drain`](crate::Drain).
     pub is_drained: bool,
+    /// No call or ping has reached it yet, so its health is only assumed.
+    pub is_untried: bool,
+    /// Its own daily budget is spent, or has begun to refuse requests.
+    pub is_over_budget: bool,
     /// How its calls have gone.
     #[serde(flatten)]
     pub vitals: Vitals,

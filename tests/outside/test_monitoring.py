@@ -1,9 +1,8 @@
-"""The status page in Chromium, the metrics in Prometheus, and the traces at a collector."""
+"""The metrics in Prometheus, and the traces at a collector."""
 
 import json
 import os
 import re
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -16,11 +15,7 @@ from urllib.error import URLError
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
-from playwright.sync_api import expect, sync_playwright
-
 BINARY = os.environ.get("UNDERSTUDY", "target/debug/understudy")
-MARKUP = "<img src=x onerror=document.title=1>"
-expect.set_options(timeout=20_000)
 
 
 def fetch(url, data=None, headers=None):
@@ -32,7 +27,7 @@ def fetch(url, data=None, headers=None):
 
 
 class Recorder(BaseHTTPRequestHandler):
-    """A collector of traces, and a provider that fails with markup."""
+    """A collector of traces, and a provider that fails."""
 
     def log_message(self, *_):
         pass
@@ -41,7 +36,7 @@ class Recorder(BaseHTTPRequestHandler):
         self.server.seen.append((self.path, self.rfile.read(int(self.headers["content-length"]))))
         self.send_response(200 if self.path == "/v1/traces" else 500)
         self.end_headers()
-        self.wfile.write(b"" if self.path == "/v1/traces" else json.dumps({"error": {"message": MARKUP}}).encode())
+        self.wfile.write(b"" if self.path == "/v1/traces" else json.dumps({"error": {"message": "down"}}).encode())
 
 
 class Monitoring(unittest.TestCase):
@@ -77,39 +72,11 @@ class Monitoring(unittest.TestCase):
         fetch(f"{url}/v1/chat/completions", b'{"model": "chat", "messages": ["a secret prompt"]}', headers)
         return process, url, server.seen
 
-    def page(self, url, **options):
-        chromium = self.enterContext(sync_playwright()).chromium
-        page = self.enterContext(chromium.launch(executable_path=shutil.which("chromium"))).new_page(**options)
-        page.goto(url)
-        return page
-
-    def test_the_demos_buttons_break_and_mend_and_lost_contact_is_shown(self):
-        demo, url = self.understudy("demo", "--serve", "0")
-        page = self.page(url, viewport={"width": 360, "height": 740})
-        primary = page.locator("article").first
-        primary.get_by_role("button", name="Fail").click()
-        expect(primary).to_contain_text(re.compile("✕ unavailable.*HTTP 503. Next probe in"))
-        expect(page.locator("#incidents")).to_contain_text("backup: answered")
-        expect(page.locator("#chart")).to_contain_text("▲")
-        self.assertEqual(page.evaluate("document.documentElement.scrollWidth"), 360)
-        primary.get_by_role("button", name="Mend").click()
-        expect(page.locator("#summary")).to_have_text("All providers are healthy; no requests lost in five minutes.")
-        demo.kill()
-        expect(page.get_by_role("alert")).to_contain_text("Lost contact")
-
-    def test_the_page_asks_for_the_key_and_a_providers_text_stays_text(self):
-        page = self.page(self.failing_gateway()[1])
-        page.get_by_label("needs its key").fill("sesame")
-        page.get_by_role("button", name="Show status").click()
-        expect(page.locator("article")).to_contain_text(MARKUP)
-        self.assertEqual(
-            (page.title(), page.locator("img").count(), page.locator(".acts").count()), ("Understudy", 0, 0)
-        )
-
     def test_traces_carry_on_the_callers_and_logs_can_be_json(self):
         process, _, seen = self.failing_gateway("--log-format", "json")
         process.terminate()
-        self.assertIn("health changed", [json.loads(line)["message"] for line in process.stderr])
+        messages = {json.loads(line)["message"] for line in process.stderr}
+        self.assertLessEqual({"health changed", "request failed"}, messages)
         traces = b"".join(body for path, body in seen if path == "/v1/traces")
         self.assertEqual(traces.count(bytes.fromhex("ab" * 16)), 3)
         self.assertTrue(b"gen_ai.request.model" in traces and b"secret" not in traces)

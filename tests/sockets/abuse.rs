@@ -166,10 +166,11 @@ async fn a_caller_who_never_reads_holds_little_and_is_let_go() {
     let gateway = gateway(&format!("[timeouts]\nidle = '1s'\n{table}"));
     http(gateway.1, "/healthz", &[], "").await;
     let usual = gateway.descriptors();
+    let at_rest = peak_mib(&gateway);
     let _socket = sent(gateway.1, &post(STREAMED)).await;
     eventually("the provider is hung up on", async || serving.is_finished()).await;
     eventually("the caller is too", async || gateway.descriptors() <= usual).await;
-    assert!(peak_mib(&gateway) < 64, "{} MiB", peak_mib(&gateway));
+    assert!(peak_mib(&gateway) < at_rest + 40, "{} MiB", peak_mib(&gateway));
 }
 
 #[actix_rt::test]

@@ -11,6 +11,7 @@ mod endpoints;
 mod gateway;
 mod library;
 mod operating;
+mod outages;
 #[cfg(unix)]
 mod redis;
 mod refusals;

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     config::{Config, Limits},
     policy::{Grant, Need, Refusal},
-    types::{BreakerState, Health, Vitals},
+    types::{BreakerState, Failure, Health, Vitals},
 };
 
 #[derive(Debug)]
@@ -24,6 +24,9 @@ pub(super) struct AdmissionControl {
     pub in_flight: u64,
     /// What last went wrong, in our own words.
     pub last_problem: Arc<str>,
+    /// When the evidence for it began. An attempt that was sent earlier has older news.
+    pub problem_as_of: Option<Instant>,
+    pub is_problem_a_stall: bool,
     pub is_drained: bool,
     pub stats: Stats,
 }
@@ -36,6 +39,8 @@ impl AdmissionControl {
             limiter: Limiter::new(limits),
             in_flight: 0,
             last_problem: Arc::default(),
+            problem_as_of: None,
+            is_problem_a_stall: false,
             is_drained: false,
             stats: Stats::default(),
         }
@@ -55,7 +60,10 @@ impl AdmissionControl {
     /// Opens the breaker at once.
     pub fn trip(&mut self, cause: OutageCause, reason: Arc<str>, now: Instant) {
         self.breaker.trip(self.breaker.generation(), cause, now);
+        self.stats.record_error(&Failure::fault(reason.to_string()), now);
         self.last_problem = reason;
+        self.problem_as_of = Some(now);
+        self.is_problem_a_stall = cause == OutageCause::Stall;
     }
 
     /// The refusal of a drain or of the breaker.
@@ -98,12 +106,16 @@ impl AdmissionControl {
 
     pub fn release(&mut self, grant: &Grant, report: &Report, now: Instant) {
         self.limiter.settle(grant.tokens, grant.issued, report.used_tokens(grant), now);
+        let is_news = self.breaker.outage().is_none() || self.problem_as_of <= Some(grant.issued);
+        if let Some(failure) = report.failure.as_ref().filter(|_| is_news) {
+            self.stats.record_error(failure, now);
+        }
         if grant.is_probe() {
             return;
         }
         self.in_flight = self.in_flight.saturating_sub(1);
         if let Some(duration) = report.duration {
-            self.stats.record_attempt(report.failure.as_ref(), duration, now);
+            self.stats.record_attempt(report.failure.as_ref(), duration);
         }
     }
 
@@ -111,19 +123,41 @@ impl AdmissionControl {
         match self.breaker.state() {
             _ if self.is_drained => Health::Unavailable,
             BreakerState::Open => Health::Unavailable,
-            BreakerState::Closed if self.degraded_until(now).is_none() => Health::Healthy,
+            BreakerState::Closed if self.breaker.degraded_until(now).or(self.cooldown.shown_until(now)).is_none() => {
+                Health::Healthy
+            }
             _ => Health::Degraded,
         }
     }
 
-    /// Its health for choosing among equals. A half-open breaker needs traffic, so it counts as healthy.
+    /// Its health for choosing among equals. After an outage or a cooldown it needs traffic, so it counts as healthy.
     pub fn routing_health(&self, now: Instant) -> Health {
-        let is_on_trial = self.breaker.state() == BreakerState::HalfOpen && !self.is_drained;
-        if is_on_trial { Health::Healthy } else { self.health(now) }
+        match self.breaker.state() {
+            _ if self.is_drained => Health::Unavailable,
+            BreakerState::Open => Health::Unavailable,
+            BreakerState::Closed if self.breaker.degraded_until(now).or(self.cooldown.until(now)).is_some() => {
+                Health::Degraded
+            }
+            BreakerState::Closed | BreakerState::HalfOpen => Health::Healthy,
+        }
     }
 
-    pub fn degraded_until(&self, now: Instant) -> Option<Instant> {
-        self.breaker.degraded_until(now).max(self.cooldown.until(now))
+    /// Whether a success would change nothing about its health.
+    pub fn is_without_trouble(&self, now: Instant) -> bool {
+        self.breaker.state() == BreakerState::Closed
+            && self.breaker.streak() == 0
+            && self.cooldown.shown_until(now).is_none()
+    }
+
+    /// When its health next changes by itself.
+    pub fn changes_at(&self, now: Instant) -> Option<Instant> {
+        let ends = [
+            self.breaker.degraded_until(now),
+            self.breaker.idle_close_at(),
+            self.cooldown.until(now),
+            self.cooldown.shown_until(now),
+        ];
+        ends.into_iter().flatten().min()
     }
 
     pub fn reason(&self, now: Instant) -> Option<String> {
@@ -133,6 +167,7 @@ impl AdmissionControl {
             BreakerState::Open => Some(problem.to_string()),
             BreakerState::HalfOpen => Some(format!("on trial after an outage ({problem})")),
             BreakerState::Closed if self.cooldown.until(now).is_some() => Some("cooling down at its rate limit".into()),
+            BreakerState::Closed if self.cooldown.shown_until(now).is_some() => Some("it was throttling".into()),
             BreakerState::Closed => self.breaker.degraded_until(now).map(|_| format!("failed recently ({problem})")),
         }
     }

@@ -19,6 +19,8 @@ use crate::{
 
 /// Fewer attempts than this in the window say too little about a failure rate.
 const MIN_ATTEMPTS: u64 = 20;
+/// A backup may get no trial at all. Its probe has passed, so it closes when it has had none for this long.
+const MAX_IDLE_TRIAL_TIME: Duration = Duration::from_secs(10);
 
 /// Why a breaker is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +51,7 @@ pub(crate) struct Outage {
 enum State {
     Closed,
     Open { outage: Outage, probes: u32 },
-    HalfOpen { since: Instant, running: u32, passed: u32 },
+    HalfOpen { since: Instant, running: u32, passed: u32, last_success: Instant },
 }
 
 /// The state in which an attempt was admitted. It must come back through `succeed`, `fail`, `trip` or `release`.
@@ -184,9 +186,10 @@ impl Breaker {
             }
             State::Open { outage, .. } => {
                 let since = outage.since;
-                self.change(State::HalfOpen { since, running: 0, passed: 0 });
+                self.change(State::HalfOpen { since, running: 0, passed: 0, last_success: now });
             }
-            State::HalfOpen { passed, .. } if admitted.is_trial => {
+            State::HalfOpen { passed, last_success, .. } if admitted.is_trial => {
+                *last_success = now;
                 *passed += 1;
                 self.streak = 0;
                 if *passed >= self.rules.success_threshold {
@@ -219,6 +222,22 @@ impl Breaker {
         if self.release(admitted) {
             self.streak = self.streak.saturating_add(1);
             self.open(cause, now);
+        }
+    }
+
+    /// When it closes, if it is half-open and no trial comes.
+    pub fn idle_close_at(&self) -> Option<Instant> {
+        match self.state {
+            State::HalfOpen { running: 0, last_success, .. } if self.has_probes => {
+                Some(last_success + MAX_IDLE_TRIAL_TIME)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn close_if_idle(&mut self, now: Instant) {
+        if self.idle_close_at().is_some_and(|at| at <= now) {
+            self.close();
         }
     }
 

@@ -4,11 +4,16 @@ use std::time::{Duration, Instant};
 
 use crate::policy::backoff::doubled;
 
+/// The next request may be throttled again, so a model is not called healthy until this long after its cooldown.
+const AFTERMATH: Duration = Duration::from_secs(10);
+
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Cooldown {
     until: Option<Instant>,
     /// Cooldowns in a row whose length was a guess, for want of a `Retry-After`.
     guesses: u32,
+    /// It has answered 429, and has had no success since.
+    was_throttled: bool,
 }
 
 impl Cooldown {
@@ -16,7 +21,19 @@ impl Cooldown {
         self.until.filter(|until| *until > now)
     }
 
+    /// Whether it is in a cooldown after a 429, and not merely after an answer that used up its quota.
+    pub fn is_throttled(&self, now: Instant) -> bool {
+        self.was_throttled && self.until(now).is_some()
+    }
+
+    /// How long status still shows it as throttling.
+    pub fn shown_until(&self, now: Instant) -> Option<Instant> {
+        let aftermath = if self.was_throttled { AFTERMATH } else { Duration::ZERO };
+        self.until.map(|until| until + aftermath).filter(|until| *until > now)
+    }
+
     pub fn on_throttled(&mut self, retry_after: Option<Duration>, max_delay: Duration, now: Instant) {
+        self.was_throttled = true;
         let length = match retry_after {
             Some(length) => length,
             // Attempts that were throttled together count once.
@@ -36,6 +53,7 @@ impl Cooldown {
 
     pub fn on_success(&mut self) {
         self.guesses = 0;
+        self.was_throttled = false;
     }
 }
 

@@ -76,6 +76,11 @@ impl DailyBudget {
         }
     }
 
+    /// Whether it is used up, or has refused a request today.
+    pub fn is_spent(&self, spent: Usd, day: i64) -> bool {
+        self.limit.is_some_and(|limit| spent >= limit) || self.warned[BudgetLevel::Spent as usize] == Some(day)
+    }
+
     /// The limit, the first time in a day that the budget reaches `level`.
     pub fn warning(&mut self, level: BudgetLevel, spent: Usd, day: i64) -> Option<Usd> {
         let limit = self.limit?;

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     policy::{Grant, RaceReason},
-    types::{BreakerState, Purpose, Usage},
+    types::{BreakerState, Failure, Purpose, Usage},
 };
 
 /// What a probe reserves: a few words in, and the smallest output cap that every provider accepts.
@@ -26,7 +26,10 @@ impl<W, R> ProviderState<W, R> {
     pub fn wants_ping(&self, now: Instant) -> bool {
         let has_recent_success = self.last_success.is_some_and(|at| now < at + self.config().health.interval);
         let is_in_use = !self.control.is_drained && self.control.breaker.outage().is_none();
-        is_in_use && !has_recent_success && self.last_used_model().is_some()
+        let has_model_to_learn_of = self.models.is_empty() || self.last_used_model().is_some();
+        // A provider without a list of models is asked only at the start, when any answer shows that it is there.
+        let has_ping = self.provider.preset.ping.is_some() || (self.last_ping.is_none() && !self.is_tried);
+        is_in_use && !has_recent_success && has_model_to_learn_of && has_ping
     }
 
     /// The last model used that is not known to be down.
@@ -35,12 +38,33 @@ impl<W, R> ProviderState<W, R> {
         usable.max_by_key(|(_, model)| model.last_requested).map(|(name, _)| name)
     }
 
-    /// A failed ping opens no breaker by itself. It brings a probe.
-    pub fn on_ping_failed(&mut self, now: Instant) {
-        if let Some(model) = self.last_used_model().cloned().and_then(|name| self.models.get_mut(&name)) {
-            model.probe_due_at.get_or_insert(now);
-            self.wake_by(now);
+    /// A failed ping opens no breaker by itself. It brings a probe, if there is a model to probe.
+    pub fn on_ping(&mut self, failure: Option<&Failure>, now: Instant) {
+        let result = failure.map_or(Ok(()), |failure| Err(failure.status));
+        // A provider without a model list, or a key that may not read it, fails every ping alike.
+        let is_repeated = self.last_ping.replace(result) == Some(result);
+        let is_refusal = matches!(result, Err(Some(400..=499 | 501)));
+        let is_expected = is_refusal && (is_repeated || self.provider.preset.ping.is_none());
+        self.unreachable = None;
+        self.wake_by(now);
+        let Some(failure) = failure.filter(|failure| !is_expected && !failure.is_local()) else {
+            self.is_tried = true;
+            return;
+        };
+        match self.last_used_model().cloned().and_then(|name| self.models.get_mut(&name)) {
+            Some(model) => model.probe_due_at = model.probe_due_at.or(Some(now)),
+            None if is_refusal => self.is_tried = true,
+            None => self.unreachable = self.models.is_empty().then(|| failure.what.as_ref().into()),
         }
+    }
+
+    /// Whether only a ping can show that it is back.
+    pub fn is_unreachable(&self) -> bool {
+        self.unreachable.is_some()
+    }
+
+    pub fn is_standby_check(&self, grant: &Grant) -> bool {
+        self.models.get(&grant.model).is_some_and(|model| model.standby_check == Some(grant.id))
     }
 
     /// Has the model probed, unless a probe is running or scheduled.
@@ -123,6 +147,8 @@ impl<W, R> ProviderState<W, R> {
         };
         if room_at(&self.control, model) <= now {
             let is_recovery_due = recovery_probe_at(&self.control, model).is_some_and(|due| due <= now);
+            let is_well = [&self.control, &model.control].iter().all(|control| control.breaker.outage().is_none());
+            let is_standby_check = is_recovery_due && is_well && model.probe_due_at.is_none();
             if is_recovery_due {
                 model.probe_due_at = None;
                 self.control.breaker.start_probe(now);
@@ -131,6 +157,9 @@ impl<W, R> ProviderState<W, R> {
             if has_probes && (is_recovery_due || model.hangs.probe_at().is_some_and(|due| due <= now)) {
                 self.grants += 1;
                 model.last_checked = now;
+                if is_standby_check {
+                    model.standby_check = Some(self.grants);
+                }
                 actions.push(Action::Probe(grant_probe(self.grants, name, &mut self.control, model, now)));
             }
         }

@@ -28,6 +28,7 @@ mod queue;
 mod stats;
 mod status;
 mod tokens;
+mod troubles;
 
 use std::{
     collections::BTreeMap,
@@ -44,6 +45,7 @@ pub(crate) use self::{
     output::UsualOutput,
     status::HealthSnapshot,
     tokens::{Counting, TokenKind, Tokens},
+    troubles::{Severity, Trouble},
 };
 use super::{AdmissionRequest, Grant, QueuePosition, RaceReason, Refusal};
 use crate::{
@@ -75,6 +77,12 @@ pub(crate) struct ProviderState<W, R> {
     /// The model that is probed while the provider's own breaker is open: the one whose attempt last failed it.
     probe_model: Option<Arc<str>>,
     last_success: Option<Instant>,
+    /// An attempt has ended, or a ping has shown something.
+    is_tried: bool,
+    /// How its last ping went. A failure has the HTTP status, if one came.
+    last_ping: Option<Result<(), Option<u16>>>,
+    /// Why its last ping failed, if it has no model to probe. This is for status only, and keeps out no request.
+    unreachable: Option<Arc<str>>,
     /// A reload has removed it from the settings.
     is_retired: bool,
     wake_at: Option<Instant>,
@@ -91,6 +99,9 @@ impl<W, R> ProviderState<W, R> {
             grants: 0,
             probe_model: None,
             last_success: None,
+            is_tried: false,
+            last_ping: None,
+            unreachable: None,
             is_retired: false,
             wake_at: None,
         };
@@ -117,7 +128,7 @@ impl<W, R> ProviderState<W, R> {
         self.wake_at
     }
 
-    fn wake_by(&mut self, at: impl Into<Option<Instant>>) {
+    pub fn wake_by(&mut self, at: impl Into<Option<Instant>>) {
         self.wake_at = self.wake_at.into_iter().chain(at.into()).min();
     }
 
@@ -266,14 +277,16 @@ impl<W, R> ProviderState<W, R> {
         self.models.retain(|_, model| !(model.may_be_forgotten() && is_expired(model)));
         // Probes go first, or a long queue would leave them no room within the limits.
         let mut actions = self.check_health(now);
+        self.control.breaker.close_if_idle(now);
         for model in self.models.values_mut() {
+            model.control.breaker.close_if_idle(now);
             let is_suspended = self.control.is_suspended(now) || model.control.is_suspended(now);
             model.capacity.set_suspended(is_suspended, model.control.in_flight, now);
         }
         actions.extend(std::iter::from_fn(|| self.next_answer(now)));
         self.record_health(now);
         let controls = self.models.values().map(|model| &model.control).chain([&self.control]);
-        self.wake_by(controls.filter_map(|control| control.degraded_until(now)).min());
+        self.wake_by(controls.filter_map(|control| control.changes_at(now)).min());
         actions
     }
 

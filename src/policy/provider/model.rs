@@ -27,6 +27,8 @@ pub(super) struct ModelState<W, R> {
     /// Requests in a row that it rejected and another provider accepted.
     pub overruled: u32,
     pub probes_in_flight: u32,
+    /// The grant of the last probe that `standby_interval` called for.
+    pub standby_check: Option<u64>,
     /// When to probe it, because a ping or an earlier probe failed.
     pub probe_due_at: Option<Instant>,
     /// The endpoints at which it has been requested, the next one to probe first.
@@ -50,6 +52,7 @@ impl<W, R> ModelState<W, R> {
             last_checked: now,
             overruled: 0,
             probes_in_flight: 0,
+            standby_check: None,
             probe_due_at: None,
             apis: Vec::new(),
             embeds: None,

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     config::Config,
     policy::Grant,
-    types::{BreakerState, Delivery, ErrorClass, Failure, Scope, Usage, Verdict},
+    types::{Delivery, ErrorClass, Failure, Scope, Usage, Verdict},
 };
 
 /// How a stream began.
@@ -114,19 +114,21 @@ fn signals<W, R>(
 }
 
 impl AdmissionControl {
-    fn apply(&mut self, signal: BreakerSignal, generation: Generation, report: &Report, now: Instant) {
+    fn apply(&mut self, signal: BreakerSignal, generation: Generation, grant: &Grant, report: &Report, now: Instant) {
         match signal {
             BreakerSignal::Success => self.breaker.succeed(generation, now),
             BreakerSignal::Failure => self.breaker.fail(generation, now),
             BreakerSignal::Unusable => self.breaker.trip(generation, OutageCause::Unusable, now),
             BreakerSignal::Ignore => drop(self.breaker.release(generation)),
         }
-        // The reason for a stall or a bad key says more than that of the failures which follow it.
-        let has_better_reason = self.breaker.outage().is_some_and(|outage| outage.cause != OutageCause::Faults);
-        let is_new_reason =
-            signal == BreakerSignal::Unusable || (signal == BreakerSignal::Failure && !has_better_reason);
-        if let Some(failure) = report.failure.as_ref().filter(|_| is_new_reason) {
+        let Some(failure) = &report.failure else { return };
+        // The reason for a stall says more than that of the timeouts which follow it.
+        let is_same_stall = failure.delivery == Delivery::TimedOut && self.is_problem_a_stall;
+        let is_failure = matches!(signal, BreakerSignal::Failure | BreakerSignal::Unusable);
+        if is_failure && !is_same_stall && self.problem_as_of <= Some(grant.issued) {
             self.last_problem = failure.what.as_ref().into();
+            self.problem_as_of = Some(grant.issued);
+            self.is_problem_a_stall = false;
         }
     }
 }
@@ -224,6 +226,7 @@ impl<W, R> ProviderState<W, R> {
             }
         }
         self.last_success = Some(now);
+        self.is_tried = true;
         self.wake_by(wake_at);
     }
 
@@ -251,16 +254,20 @@ impl<W, R> ProviderState<W, R> {
     /// Takes back a grant, with the report of its attempt.
     pub fn on_attempt_ended(&mut self, grant: &Grant, report: &Report, now: Instant) {
         let config = &self.settings.config;
+        if report.failure.as_ref().is_none_or(|failure| failure.verdict != Verdict::Abandoned) {
+            self.is_tried = true;
+            self.unreachable = None;
+        }
         self.control.release(grant, report, now);
         let Some(model) = self.models.get_mut(&grant.model) else { return };
         model.control.release(grant, report, now);
-        let were_closed = [&self.control, &model.control].iter().all(|one| one.breaker.state() == BreakerState::Closed);
+        let were_well = [&self.control, &model.control].iter().all(|one| one.is_without_trouble(now));
         let slowness = model.hangs.slowness();
 
         let [for_provider, for_model] = signals(grant, report.failure.as_ref(), model, config);
         let for_model = model.confirm(for_model, grant, report, config);
-        self.control.apply(for_provider, grant.provider_generation, report, now);
-        model.control.apply(for_model, grant.model_generation, report, now);
+        self.control.apply(for_provider, grant.provider_generation, grant, report, now);
+        model.control.apply(for_model, grant.model_generation, grant, report, now);
         if matches!(for_provider, BreakerSignal::Failure | BreakerSignal::Unusable) {
             self.probe_model = Some(grant.model.clone());
         }
@@ -290,7 +297,7 @@ impl<W, R> ProviderState<W, R> {
 
         // After an ordinary success nothing is due, which spares nearly every request a tick.
         let is_plain_success = report.failure.is_none() && report.cooldown.is_none() && !grant.is_probe();
-        let is_routine = is_plain_success && were_closed && self.queued == 0 && model.hangs.slowness() == slowness;
+        let is_routine = is_plain_success && were_well && self.queued == 0 && model.hangs.slowness() == slowness;
         let wake_at = if is_routine { model.hangs.wake_at() } else { Some(now) };
         let is_unknown = report.failure.as_ref().is_some_and(|failure| failure.scope == Scope::UnknownModel);
         if is_unknown && model.may_be_forgotten() {

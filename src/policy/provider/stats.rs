@@ -15,9 +15,14 @@ pub(super) struct Stats {
     judged: u32,
     latency: Samples<128>,
     first_token: Samples<128>,
-    last_error: Option<(Instant, String)>,
+    /// When it came, its message, and how much of that is in our own words.
+    last_error: Option<(Instant, String, usize)>,
     /// The present health, and since when.
     health: Option<(Health, Instant)>,
+}
+
+fn is_providers_fault(verdict: Verdict) -> bool {
+    matches!(verdict, Verdict::Fault | Verdict::Throttled | Verdict::Unusable)
 }
 
 impl Stats {
@@ -25,15 +30,19 @@ impl Stats {
         self.first_token.push(latency);
     }
 
-    pub fn record_attempt(&mut self, failure: Option<&Failure>, duration: Duration, now: Instant) {
+    pub fn record_error(&mut self, failure: &Failure, now: Instant) {
+        if is_providers_fault(failure.verdict) {
+            self.last_error = Some((now, failure.message(), failure.what.len()));
+        }
+    }
+
+    pub fn record_attempt(&mut self, failure: Option<&Failure>, duration: Duration) {
         let verdict = failure.map_or(Verdict::Success, |failure| failure.verdict);
         self.counts[verdict as usize] += 1;
-        match (verdict, failure) {
-            (_, None) => self.latency.push(duration),
-            (Verdict::Fault | Verdict::Throttled | Verdict::Unusable, Some(failure)) => {
-                self.last_error = Some((now, failure.message()));
-            }
-            _ => return,
+        match failure {
+            None => self.latency.push(duration),
+            Some(_) if is_providers_fault(verdict) => {}
+            Some(_) => return,
         }
         self.failures = self.failures << 1 | u128::from(failure.is_some());
         self.judged = u128::BITS.min(self.judged + 1);
@@ -56,8 +65,9 @@ impl Stats {
                 .then(|| 1.0 - f64::from(self.failures.count_ones()) / f64::from(self.judged)),
             latency: percentiles(&self.latency),
             first_token: percentiles(&self.first_token),
-            last_error: self.last_error.as_ref().map(|(_, error)| error.clone()),
-            last_error_ago: self.last_error.as_ref().map(|(at, _)| now - *at),
+            last_error: self.last_error.as_ref().map(|(_, error, _)| error.clone()),
+            own_words: self.last_error.as_ref().map_or(0, |(.., length)| *length),
+            last_error_ago: self.last_error.as_ref().map(|(at, ..)| now - *at),
             ..Vitals::default()
         }
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use super::{ProviderState, model::ModelState};
-use crate::types::{BreakerState, Health, ModelStatus, ProviderStatus};
+use crate::types::{BreakerState, Health, ModelStatus, ProviderStatus, Vitals};
 
 /// What a Router needs to know of a provider's health. The default is good health.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,6 +24,11 @@ impl HealthSnapshot {
     }
 }
 
+/// Behind an open breaker nothing succeeds, however well the calls before it went.
+fn as_of_now(vitals: Vitals, breaker: BreakerState) -> Vitals {
+    if breaker == BreakerState::Open { Vitals { success_rate: Some(0.0), ..vitals } } else { vitals }
+}
+
 impl<W, R> ProviderState<W, R> {
     pub fn snapshot(&self, now: Instant) -> HealthSnapshot {
         let provider = self.control.routing_health(now);
@@ -39,7 +44,7 @@ impl<W, R> ProviderState<W, R> {
     }
 
     pub fn health(&self, now: Instant) -> Health {
-        if self.breaker() == BreakerState::Open || self.control.is_drained {
+        if self.breaker() == BreakerState::Open || self.control.is_drained || self.is_unreachable() {
             return Health::Unavailable;
         }
         let worst = self.models.values().map(|model| model.health(now)).fold(self.control.health(now), Health::max);
@@ -60,21 +65,22 @@ impl<W, R> ProviderState<W, R> {
                 let reason = model.reason(now)?;
                 Some(if self.models.len() > 1 { format!("{name}: {reason}") } else { reason })
             }
-            _ => self.control.reason(now),
+            _ => self.control.reason(now).or(self.unreachable.as_deref().map(String::from)),
         }
     }
 
     fn model_status(&self, name: &Arc<str>, model: &ModelState<W, R>, now: Instant) -> ModelStatus {
         let is_worse = model.health(now) > self.control.health(now);
+        let breaker = model.control.breaker.state().max(self.control.breaker.state());
         ModelStatus {
             name: name.clone(),
             health: model.health(now).max(self.control.health(now)),
             reason: if is_worse { model.reason(now) } else { self.control.reason(now) },
-            breaker: model.control.breaker.state().max(self.control.breaker.state()),
+            breaker,
             consecutive_failures: model.control.breaker.streak(),
             in_flight: model.control.in_flight,
             queued: model.queue.len() as u64,
-            vitals: model.control.vitals(now),
+            vitals: as_of_now(model.control.vitals(now), breaker),
             ..ModelStatus::default()
         }
     }
@@ -85,6 +91,13 @@ impl<W, R> ProviderState<W, R> {
         let mut vitals = self.control.vitals(now);
         vitals.next_probe = vitals.next_probe.or(models.iter().filter_map(|model| model.vitals.next_probe).min());
         vitals.cooldown = models.iter().filter_map(|model| model.vitals.cooldown).min();
+        // A stall is known to its model alone.
+        let errors = models.iter().map(|model| &model.vitals).filter(|own| own.last_error.is_some());
+        if let Some(latest) = errors.min_by_key(|own| own.last_error_ago) {
+            vitals.last_error.clone_from(&latest.last_error);
+            vitals.last_error_ago = latest.last_error_ago;
+            vitals.own_words = latest.own_words;
+        }
         let streaks = models.iter().map(|model| model.consecutive_failures);
         ProviderStatus {
             name: self.provider.name.clone(),
@@ -96,7 +109,8 @@ impl<W, R> ProviderState<W, R> {
             in_flight: self.control.in_flight,
             queued: self.queued as u64,
             is_drained: self.control.is_drained,
-            vitals,
+            is_untried: !self.is_tried && self.health(now) == Health::Healthy,
+            vitals: as_of_now(vitals, self.breaker()),
             models,
             ..ProviderStatus::default()
         }

@@ -241,6 +241,14 @@ impl Ledger {
         lock(&self.state).accounts.committed(provider)
     }
 
+    pub fn totals_today(&self) -> Totals {
+        self.transact(|accounts| {
+            let mut sum = Totals::default();
+            accounts.contents.table.calls(accounts.today(), None).for_each(|totals| sum += *totals);
+            sum
+        })
+    }
+
     pub fn report(&self) -> CostReport {
         lock(&self.state).accounts.contents.table.report()
     }

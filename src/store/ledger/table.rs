@@ -64,12 +64,17 @@ impl SpendTable {
         }
     }
 
-    /// One day's spend at one provider, or at all.
-    pub fn spent(&self, day: i64, provider: Option<&str>) -> Usd {
-        let counts = |entry: &Entry| {
+    /// One day's calls at one provider, or at all.
+    pub fn calls(&self, day: i64, provider: Option<&str>) -> impl Iterator<Item = &Totals> {
+        let counts = move |entry: &Entry| {
             entry.day == day && entry.kind != Kind::Saved && provider.is_none_or(|name| *entry.provider == *name)
         };
-        self.0.range(Entry::first_of(day)..).filter(|(entry, _)| counts(entry)).map(|(_, totals)| totals.cost_usd).sum()
+        self.0.range(Entry::first_of(day)..).filter(move |(entry, _)| counts(entry)).map(|(_, totals)| totals)
+    }
+
+    /// What those calls cost.
+    pub fn spent(&self, day: i64, provider: Option<&str>) -> Usd {
+        self.calls(day, provider).map(|totals| totals.cost_usd).sum()
     }
 
     pub fn report(&self) -> CostReport {

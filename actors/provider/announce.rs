@@ -1,0 +1,73 @@
+//! Tells subscribers, the log and the records of outages what has changed at a provider.
+
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
+
+use super::Provider;
+use crate::{
+    store::unix_time,
+    telemetry::TroubleReport,
+    types::{BreakerState, Event, Health},
+};
+
+/// What they were last told.
+#[derive(Default)]
+pub(super) struct Announced {
+    health: Health,
+    breaker: BreakerState,
+    open_breakers: BTreeMap<Arc<str>, Arc<str>>,
+    /// The records have something open for this provider.
+    has_troubles: bool,
+}
+
+impl Provider {
+    pub(super) fn announce_changes(&mut self, now: Instant) {
+        let health = self.state.health(now);
+        let breaker = self.state.breaker();
+        if (self.announced.health, self.announced.breaker) != (health, breaker) {
+            self.announced.health = health;
+            self.announced.breaker = breaker;
+            self.emit(Event::HealthChanged { provider: self.name(), health, breaker, reason: self.state.reason(now) });
+        }
+        self.announce_breakers();
+        self.report_troubles(now);
+    }
+
+    fn announce_breakers(&mut self) {
+        let before = std::mem::replace(&mut self.announced.open_breakers, self.state.open_breakers());
+        let after = &self.announced.open_breakers;
+        for (breaker, models, others) in [(BreakerState::Open, after, &before), (BreakerState::Closed, &before, after)]
+        {
+            for (model, cause) in models.iter().filter(|(model, _)| !others.contains_key(*model)) {
+                self.emit(Event::BreakerChanged {
+                    provider: self.name(),
+                    model: model.clone(),
+                    breaker,
+                    cause: cause.clone(),
+                });
+            }
+        }
+    }
+
+    fn report_troubles(&mut self, now: Instant) {
+        let troubles = self.state.troubles(now);
+        if troubles.is_empty() && !self.announced.has_troubles {
+            return;
+        }
+        let provider = self.name();
+        let mut tariffs =
+            || self.state.model_names().map(|model| (model.clone(), self.spend.tariff(model, now))).collect();
+        let report = TroubleReport {
+            provider: &provider,
+            troubles: &troubles,
+            tariffs: &mut tariffs,
+            now,
+            unix_time: unix_time(),
+        };
+        let (events, wake_at) = self.shared.telemetry.report_troubles(report);
+        self.announced.has_troubles = !troubles.is_empty() || wake_at.is_some();
+        self.state.wake_by(wake_at.filter(|at| *at > now));
+        for event in events {
+            self.emit(event);
+        }
+    }
+}
