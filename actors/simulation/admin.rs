@@ -38,7 +38,7 @@ fn status_says_what_is_wrong_since_when_and_what_comes_next_until_a_reset() {
         let vitals = world.status(0).await.vitals;
         assert_eq!(
             (vitals.health_for, vitals.next_probe, vitals.success_rate),
-            (secs(0.6), Some(secs(0.4)), Some(0.5))
+            (secs(0.6), Some(secs(0.4)), Some(0.0))
         );
         assert_eq!(
             (vitals.last_error.unwrap(), vitals.latency.unwrap().p95, vitals.calls_left),

@@ -190,7 +190,7 @@ fn pings_are_free_and_skipped_under_traffic_and_a_failed_one_brings_probes() {
         world.traffic(30, 10.0, |_| hello()).await;
         assert_eq!(
             [a, b].map(|fake| (fake.seen(Received::is_ping).len(), fake.seen(Received::is_probe).len())),
-            [(0, 3), (3, 1)]
+            [(0, 3), (4, 1)]
         );
         a.refuses.set(true);
         a.set(Behaviour::disconnect());

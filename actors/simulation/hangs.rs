@@ -206,7 +206,7 @@ fn a_failed_race_leaves_the_original_and_the_last_provider_stays_in() {
         world.warm_up().await;
         a.set(Behaviour::hang());
         a.script.queue(vec![well().delay(secs(20.0)); 2]);
-        b.set(Behaviour::error(401, "bad key"));
+        b.script.respond_with(|call| if call.is_ping() { well() } else { Behaviour::error(401, "bad key") });
         let answers = world.traffic(2, 8.0, |_| hello()).await;
         assert_eq!(sources(&answers), "aa");
         let races: Vec<_> = answers[0].0.as_ref().unwrap().attempts().iter().map(|attempt| attempt.race).collect();

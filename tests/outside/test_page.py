@@ -143,7 +143,8 @@ class Page(unittest.TestCase):
         self.ask(b"not JSON")
         self.ask(b'{"model": "none"}')
         expect(self.summary).to_contain_text("40 callers got no answer, 2 requests rejected")
-        expect(self.summary).to_contain_text("primary, backup are unavailable")
+        expect(self.summary).to_contain_text("primary is unavailable; backup is degraded")
+        expect(self.card("backup")).to_contain_text("its ping failed")
 
     def test_a_spent_budget_and_a_shutdown_get_a_banner(self):
         self.serve(f"{PRICES}\nbudget.daily_usd = 0.15")

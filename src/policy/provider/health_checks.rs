@@ -25,7 +25,7 @@ impl<W, R> ProviderState<W, R> {
     /// Whether a ping could show anything that traffic or the probes of an outage do not.
     pub fn wants_ping(&self, now: Instant) -> bool {
         let has_recent_success = self.last_success.is_some_and(|at| now < at + self.config().health.interval);
-        let is_in_use = !self.control.is_drained && self.control.breaker.outage().is_none();
+        let is_in_use = !self.is_retired && !self.control.is_drained && self.control.breaker.outage().is_none();
         let has_model_to_learn_of = self.models.is_empty() || self.last_used_model().is_some();
         // A provider without a list of models is asked only at the start, when any answer shows that it is there.
         let has_ping = self.provider.preset.ping.is_some() || (self.last_ping.is_none() && !self.is_tried);
@@ -45,22 +45,25 @@ impl<W, R> ProviderState<W, R> {
         let is_repeated = self.last_ping.replace(result) == Some(result);
         let is_refusal = matches!(result, Err(Some(400..=499 | 501)));
         let is_expected = is_refusal && (is_repeated || self.provider.preset.ping.is_none());
-        self.unreachable = None;
+        self.ping_problem = None;
         self.wake_by(now);
         let Some(failure) = failure.filter(|failure| !is_expected && !failure.is_local()) else {
             self.is_tried = true;
             return;
         };
-        match self.last_used_model().cloned().and_then(|name| self.models.get_mut(&name)) {
-            Some(model) => model.probe_due_at = model.probe_due_at.or(Some(now)),
-            None if is_refusal => self.is_tried = true,
-            None => self.unreachable = self.models.is_empty().then(|| failure.what.as_ref().into()),
+        if is_refusal {
+            self.is_tried |= self.models.is_empty();
+        } else {
+            self.ping_problem = Some(failure.what.as_ref().into());
+        }
+        if let Some(model) = self.last_used_model().cloned().and_then(|name| self.models.get_mut(&name)) {
+            model.probe_due_at.get_or_insert(now);
         }
     }
 
     /// Whether only a ping can show that it is back.
     pub fn is_unreachable(&self) -> bool {
-        self.unreachable.is_some()
+        self.ping_problem.is_some() && self.models.is_empty()
     }
 
     pub fn is_standby_check(&self, grant: &Grant) -> bool {

@@ -81,8 +81,8 @@ pub(crate) struct ProviderState<W, R> {
     is_tried: bool,
     /// How its last ping went. A failure has the HTTP status, if one came.
     last_ping: Option<Result<(), Option<u16>>>,
-    /// Why its last ping failed, if it has no model to probe. This is for status only, and keeps out no request.
-    unreachable: Option<Arc<str>>,
+    /// Why its last ping failed, until an attempt has shown more. This is for status only, and keeps out no request.
+    ping_problem: Option<Arc<str>>,
     /// A reload has removed it from the settings.
     is_retired: bool,
     wake_at: Option<Instant>,
@@ -101,7 +101,7 @@ impl<W, R> ProviderState<W, R> {
             last_success: None,
             is_tried: false,
             last_ping: None,
-            unreachable: None,
+            ping_problem: None,
             is_retired: false,
             wake_at: None,
         };

@@ -254,14 +254,19 @@ impl<W, R> ProviderState<W, R> {
     /// Takes back a grant, with the report of its attempt.
     pub fn on_attempt_ended(&mut self, grant: &Grant, report: &Report, now: Instant) {
         let config = &self.settings.config;
+        let had_ping_problem = self.ping_problem.is_some();
+        // A probe that hangs after a ping has failed is the second sign, so no further probes are needed.
+        let is_timeout = report.failure.as_ref().is_some_and(|failure| failure.delivery == Delivery::TimedOut);
+        let is_silent = is_timeout && grant.is_probe() && had_ping_problem && self.provider.detect_stalls;
         if report.failure.as_ref().is_none_or(|failure| failure.verdict != Verdict::Abandoned) {
             self.is_tried = true;
-            self.unreachable = None;
+            self.ping_problem = None;
         }
         self.control.release(grant, report, now);
         let Some(model) = self.models.get_mut(&grant.model) else { return };
         model.control.release(grant, report, now);
-        let were_well = [&self.control, &model.control].iter().all(|one| one.is_without_trouble(now));
+        let were_well =
+            !had_ping_problem && [&self.control, &model.control].iter().all(|one| one.is_without_trouble(now));
         let slowness = model.hangs.slowness();
 
         let [for_provider, for_model] = signals(grant, report.failure.as_ref(), model, config);
@@ -272,6 +277,9 @@ impl<W, R> ProviderState<W, R> {
             self.probe_model = Some(grant.model.clone());
         }
 
+        if is_silent {
+            model.control.trip(OutageCause::Stall, "stalled: it answers neither a ping nor a probe".into(), now);
+        }
         model.update_cooldown(grant, report, config);
         if report.failure.is_none() {
             self.last_success = Some(now);

@@ -48,7 +48,7 @@ impl<W, R> ProviderState<W, R> {
             return Health::Unavailable;
         }
         let worst = self.models.values().map(|model| model.health(now)).fold(self.control.health(now), Health::max);
-        worst.min(Health::Degraded)
+        if self.ping_problem.is_some() { Health::Degraded } else { worst.min(Health::Degraded) }
     }
 
     pub(super) fn record_health(&mut self, now: Instant) {
@@ -65,7 +65,10 @@ impl<W, R> ProviderState<W, R> {
                 let reason = model.reason(now)?;
                 Some(if self.models.len() > 1 { format!("{name}: {reason}") } else { reason })
             }
-            _ => self.control.reason(now).or(self.unreachable.as_deref().map(String::from)),
+            _ => self
+                .control
+                .reason(now)
+                .or(self.ping_problem.as_ref().map(|problem| format!("its ping failed ({problem})"))),
         }
     }
 

@@ -47,7 +47,8 @@ impl<W, R> ModelState<W, R> {
 impl<W, R> ProviderState<W, R> {
     /// A trouble of the whole account stands for those of its models.
     pub fn troubles(&self, now: Instant) -> Vec<Trouble> {
-        let unreachable = self.unreachable.clone().map(|cause| (Severity::Down, cause));
+        let unreachable =
+            self.ping_problem.clone().filter(|_| self.is_unreachable()).map(|cause| (Severity::Down, cause));
         let of_account = self.control.trouble(now).or(unreachable).map(|(severity, cause)| {
             let only_model = self.models.keys().next().filter(|_| self.models.len() == 1);
             Trouble { model: only_model.cloned(), severity, cause }
