@@ -25,6 +25,8 @@ const MAX_COPIES: usize = 3;
 const STRAGGLER_FAILOVER_AFTER: Duration = Duration::from_secs(60);
 /// A stream that cannot be recovered is ended once it has been silent this long at a stalled model.
 const MAX_FROZEN_TIME: Duration = Duration::from_secs(10);
+/// A last resort is asked this long before the deadline, or a fifth of the time limit if that is less.
+const LAST_RESORT_MARGIN: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 struct RunningAttempt {
@@ -118,7 +120,15 @@ impl Plan {
     /// When [`Cause::Timer`] is due. `None` while only an immediate admission is awaited.
     pub fn wake_at(&self) -> Option<Instant> {
         let is_timed = self.wait_ends.is_some() || !self.running.is_empty();
-        is_timed.then(|| self.wait_ends.into_iter().chain(self.hedge_at).fold(self.deadline(), Instant::min))
+        let times = [self.wait_ends, self.hedge_at, self.last_resort_at()];
+        is_timed.then(|| times.into_iter().flatten().fold(self.deadline(), Instant::min))
+    }
+
+    /// When a last resort that is still in reserve must be asked, to answer before the deadline.
+    fn last_resort_at(&self) -> Option<Instant> {
+        let may_ask = self.running.is_empty() || !self.has_side_effects;
+        let margin = || LAST_RESORT_MARGIN.min(self.time_limit / 5);
+        self.retries.first_in_reserve().filter(|_| may_ask).map(|_| self.deadline() - margin())
     }
 
     pub fn deadline(&self) -> Instant {
@@ -134,9 +144,11 @@ impl Plan {
         self.retries.rejections.error.as_ref()
     }
 
-    /// Asks this candidate first, because it holds the conversation.
+    /// Asks this candidate first, because it holds the conversation. A last resort keeps its place.
     pub fn prefer(&mut self, candidate: usize) {
-        self.retries.holder = Some(candidate);
+        if !self.candidates()[candidate].is_last_resort {
+            self.retries.holder = Some(candidate);
+        }
     }
 
     /// Rules out every other candidate, before any has been asked.
@@ -233,6 +245,12 @@ impl Plan {
         let now = at.now;
         if now >= self.deadline() {
             return give_up(ErrorKind::Deadline);
+        }
+        if self.last_resort_at().is_some_and(|due| due <= now)
+            && let Some(last_resort) = self.retries.first_in_reserve()
+        {
+            self.retries.release_reserve();
+            return self.admit(last_resort, at);
         }
         if self.wait_ends.take_if(|end| *end <= now).is_some() {
             self.retries.forget_refusals();

@@ -168,8 +168,7 @@ impl Retries {
 
     /// Chooses the next attempt or wait. This draws any backoff, and charges the retry budget for a retry.
     pub fn schedule_next(&mut self, at: &mut Situation<impl Rng>) -> Next {
-        let is_in_reserve = |candidate: &Candidate| candidate.state == State::InReserve;
-        if !self.candidates.iter().any(is_in_reserve) {
+        if self.first_in_reserve().is_none() {
             return self.schedule_among_released(at);
         }
         let is_down = |candidate: &Candidate| {
@@ -183,8 +182,17 @@ impl Retries {
                 return next;
             }
         }
-        self.set_state(State::Ready, is_in_reserve);
+        self.release_reserve();
         self.schedule_among_released(at)
+    }
+
+    pub fn first_in_reserve(&self) -> Option<usize> {
+        self.candidates.iter().position(|candidate| candidate.state == State::InReserve)
+    }
+
+    /// Makes the last resorts candidates like any other.
+    pub fn release_reserve(&mut self) {
+        self.set_state(State::Ready, |candidate| candidate.state == State::InReserve);
     }
 
     fn schedule_among_released(&mut self, at: &mut Situation<impl Rng>) -> Next {
