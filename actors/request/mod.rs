@@ -94,7 +94,8 @@ impl RequestTask {
         memory: MemoryPermit,
         running: RunningRequest,
     ) -> Self {
-        let trace = RequestTrace::new(&request, info, &context, running);
+        let mut trace = RequestTrace::new(&request, info, &context, running);
+        trace.on_candidates(plan.candidates());
         Self { failover: FailoverLoop::new(context, request, plan, trace), cache: CacheAccess::default(), memory }
     }
 
@@ -142,9 +143,12 @@ impl RequestTask {
         // A request with checks has been sent as a plain one.
         let request = &self.failover.request;
         let api = request.api;
-        let Ok(events) = (if request.is_stream { Ok(body) } else { wire::as_stream(&body, api) }) else {
-            return self.fail(Error::internal(), caller);
+        let events = match body {
+            events if request.is_stream => Ok(events),
+            reply if self.failover.context.options.hides_usage => wire::as_stream_without_usage(reply, api),
+            reply => wire::as_stream(&reply, api),
         };
+        let Ok(events) = events else { return self.fail(Error::internal(), caller) };
         self.failover.trace.finish(Ok(&meta));
         caller.reply(Ok(ReplyStream::replay(api, events, meta)));
     }

@@ -70,6 +70,7 @@ async fn keep_to_holder(stored: &Stored, failover: &mut FailoverLoop) -> Result<
         }
     };
     failover.plan.keep_only(holder);
+    failover.trace.on_candidates(failover.plan.candidates());
     Ok(())
 }
 

@@ -17,7 +17,7 @@ use crate::{
         shared::{RunningRequest, Shared},
     },
     api::ReplyMeta,
-    policy::RaceReason,
+    policy::{RaceReason, request::Candidate},
     telemetry::{Finished, SPANS},
     types::{Api, Attempt, Cached, Ending, Error, ErrorKind, Failure, RequestInfo, Verdict},
     wire::Request,
@@ -29,6 +29,8 @@ pub(super) struct RequestTrace {
     /// The attempts that have ended.
     pub attempts: Vec<Attempt>,
     route: Arc<Route>,
+    /// The indexes of the targets that it may not use.
+    ruled_out: Vec<usize>,
     span: Span,
     arrived: Instant,
     queued: Option<Duration>,
@@ -66,6 +68,7 @@ impl RequestTrace {
         Self {
             request: info.into(),
             route: context.route.clone(),
+            ruled_out: Vec::new(),
             attempts: Vec::with_capacity(1),
             span,
             arrived: now(),
@@ -75,6 +78,12 @@ impl RequestTrace {
             is_finished: false,
             running,
         }
+    }
+
+    /// Records which targets the request may use, so that no other's outage counts it.
+    pub fn on_candidates(&mut self, candidates: &[Candidate]) {
+        let is_ruled_out = |target: &usize| candidates.iter().all(|candidate| candidate.target != *target);
+        self.ruled_out = (0..self.route.targets.len()).filter(is_ruled_out).collect();
     }
 
     /// Records that an attempt starts, perhaps beside one that is `running`, and returns its span.
@@ -156,7 +165,7 @@ impl RequestTrace {
             queued: self.queued,
             first_token: self.first_token,
             is_from_backup: answer.is_some_and(|answer| self.route.is_backup(answer, requested)),
-            passed_over: &|| self.route.passed_over(answer, requested),
+            passed_over: &|| self.route.passed_over(answer, requested, &self.ruled_out),
             ..finished
         };
         self.running.shared().telemetry.finished(&self.request, &finished, now);

@@ -196,9 +196,10 @@ impl Router {
         let (mut request, options) = message.into_parts(form)?;
         info.route = request.model.clone();
         let route = router.table.route(&request.model)?.clone();
-        let options = route.with_own_checks(options, &request)?;
+        let mut options = route.with_own_checks(options, &request)?;
         // A reply must be whole to be checked.
         if !options.checks.is_empty() {
+            options.hides_usage = !request.asks_for_usage();
             request = request.into_plain()?;
         }
         request.trust_as_read_only(&config.retry.read_only_tools);

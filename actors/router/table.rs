@@ -80,10 +80,18 @@ impl Route {
     }
 
     /// The other targets that come before the one which gave `answer`, or are its equals. Without an answer, all.
-    pub fn passed_over<'a>(&'a self, answer: Option<&Attempt>, requested: &'a Arc<str>) -> Vec<PassedOver<'a>> {
+    /// Those with an index in `ruled_out` do not count.
+    pub fn passed_over<'a>(
+        &'a self,
+        answer: Option<&Attempt>,
+        requested: &'a Arc<str>,
+        ruled_out: &[usize],
+    ) -> Vec<PassedOver<'a>> {
         let priority = answer.and_then(|answer| self.priority_of(answer, requested));
-        let ahead =
-            self.targets.iter().filter(|target| priority.is_none_or(|priority| target.rules.priority <= priority));
+        let allowed = self.targets.iter().enumerate().filter(|(index, _)| !ruled_out.contains(index));
+        let ahead = allowed
+            .map(|(_, target)| target)
+            .filter(|target| priority.is_none_or(|priority| target.rules.priority <= priority));
         let all = ahead.map(|target| PassedOver {
             provider: &target.settings().name,
             model: target.model_for(requested),

@@ -31,6 +31,8 @@ pub(crate) struct Options {
     pub checks: Vec<Check>,
     /// Its reply is only passed on as bytes, so we need not be able to decode it.
     pub is_passed_on: bool,
+    /// It is a stream that is sent as a plain request, and its caller expects no usage.
+    pub hides_usage: bool,
     pub skips_cache: bool,
     pub refreshes_cache: bool,
     pub restarts_on_cut: bool,

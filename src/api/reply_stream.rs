@@ -129,7 +129,10 @@ impl Assembler {
                 self.decoded.clear();
                 Err(Error::new(ErrorKind::Cut, "the stream held an unreadable event"))
             }
-            StreamItem::Continued(provider) => return Some(Ok(StreamEvent::Continued { provider: provider.clone() })),
+            StreamItem::Continued(provider) => {
+                self.answer.forget_state();
+                return Some(Ok(StreamEvent::Continued { provider: provider.clone() }));
+            }
             StreamItem::Restart(provider) => {
                 *self = Self::new(self.api);
                 return Some(Ok(StreamEvent::Restart { provider: provider.clone() }));

@@ -30,5 +30,10 @@ pub(crate) use state::State;
 pub(crate) use state::turn::turn_of;
 pub(crate) use stored::{History, Links, Stored, StoredTurn, final_response, is_our_id};
 pub(crate) use stream::{
-    AnswerFilter, continuation::Continuation, reader::StreamReader, restream::as_stream, sse, transcript::Transcript,
+    AnswerFilter,
+    continuation::Continuation,
+    reader::StreamReader,
+    restream::{as_stream, as_stream_without_usage},
+    sse,
+    transcript::Transcript,
 };

@@ -336,3 +336,50 @@ fn the_service_has_the_gateways_routes_and_a_dropped_body_cancels_its_call() {
         assert_eq!(post("/v1/messages", r#"{"model":"chat"}"#).await.status(), 503);
     });
 }
+
+#[test]
+fn a_last_resort_answers_before_the_deadline_and_keeps_no_conversation() {
+    simulate(async {
+        let fake = FakeProvider::start("a").unwrap();
+        let system = system(Config::new().provider(fake.config()).provider(apology()));
+        fake.script([Behaviour::hang()]);
+        let request = Complete::from_responses_json(r#"{"model":"chat","input":"Hello"}"#);
+        let reply = system.complete(request.deadline(Duration::from_secs(5))).await.unwrap();
+        assert_eq!(reply.text(), "Sorry");
+
+        let id = &serde_json::from_slice::<serde_json::Value>(reply.bytes()).unwrap()["id"];
+        let next = json!({"model": "chat", "input": "And?", "previous_response_id": id});
+        assert_eq!(system.complete(Complete::from_responses_json(next.to_string())).await.unwrap().provider(), "a");
+    });
+}
+
+#[test]
+fn a_stream_that_is_continued_keeps_the_thinking_of_the_model_that_finished_it() {
+    simulate(async {
+        let pair = Pair::new();
+        pair.primary.set(Behaviour::healthy().reasoning("first").cut_after(2));
+        pair.backup.set(Behaviour::healthy().reasoning("second"));
+        let claude = || pair.backup.config_for(Protocol::Anthropic);
+        let both = system(Config::new().provider(pair.primary.config()).provider(claude()));
+        let reply = both.stream(hello()).await.unwrap().finish().await.unwrap();
+        assert_eq!(reply.reasoning(), "firstsecond");
+
+        system(Config::new().provider(claude())).complete(hello().reply(&reply).user("And?")).await.unwrap();
+        let content = &pair.backup.requests()[1].json()["messages"][1]["content"];
+        assert_eq!(content[0], json!({"type": "thinking", "thinking": "second", "signature": Behaviour::SIGNATURE}));
+        assert_eq!(content[1]["type"], "text");
+    });
+}
+
+#[test]
+fn a_checked_stream_has_a_usage_chunk_only_if_it_was_asked_for() {
+    simulate(async {
+        let pair = Pair::new();
+        let system = system(pair.config());
+        for include_usage in [false, true] {
+            let request = hello().field("stream_options", json!({"include_usage": include_usage})).accept(|_| true);
+            let events = system.stream(request).await.unwrap().into_sse().collect::<Vec<_>>().await.concat();
+            assert_eq!(String::from_utf8(events).unwrap().contains(r#""choices":[]"#), include_usage);
+        }
+    });
+}

@@ -146,6 +146,13 @@ impl Answer {
         }
     }
 
+    /// Drops the state so far, for when another provider writes the rest. That one must not be sent it as its own.
+    pub fn forget_state(&mut self) {
+        self.reasoning_details.clear();
+        // An empty signature is nobody's, and keeps the reasoning so far apart from what the next one signs.
+        self.states = vec![(self.reasoning.len(), State::Signature(String::new()))];
+    }
+
     pub fn signatures(&self) -> impl Iterator<Item = &str> {
         self.states
             .iter()

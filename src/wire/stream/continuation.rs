@@ -4,7 +4,12 @@ use serde_json::{Value, json};
 
 use crate::{
     types::{Api, Usage},
-    wire::{Answer, AnswerOptions, Decoder, Delta, Edit, Request, extended, protocol::Encoder, to_json},
+    wire::{
+        Answer, AnswerOptions, Decoder, Delta, Edit, Request, extended,
+        protocol::Encoder,
+        state::{Owner, State},
+        to_json,
+    },
 };
 
 /// A last user turn, because many models refuse a conversation that ends in their own.
@@ -23,6 +28,7 @@ const MIN_OUTPUT_CAP: u64 = 16;
 /// Rewrites the second model's stream as the rest of the first's.
 #[derive(Debug)]
 pub(crate) struct Continuation {
+    api: Api,
     decoder: Decoder,
     encoder: Encoder,
     /// Events that are written and not yet passed on.
@@ -62,6 +68,7 @@ impl Continuation {
         };
         let mut out = Vec::new();
         let continuation = Self {
+            api: original.api,
             decoder: Decoder::new(original.api),
             encoder: Encoder::resume(original.api, sent, &said, options, &mut out)?,
             out,
@@ -77,7 +84,7 @@ impl Continuation {
     pub fn rewrite(&mut self, run: &[u8]) -> serde_json::Result<Vec<u8>> {
         let mut deltas = Vec::new();
         self.decoder.decode_run(run, &mut deltas)?;
-        for delta in deltas {
+        for delta in deltas.into_iter().chain(wrapped_state(self.api, run)) {
             match (delta, &mut self.repeat) {
                 (Delta::Text(text), Some(repeat)) => {
                     if repeat.is_settled_by(&text) {
@@ -116,6 +123,15 @@ impl Continuation {
             self.encoder.encode(Delta::Text(fresh), &mut self.out);
         }
     }
+}
+
+/// The state of another protocol that a run of Chat Completions carries, which its decoder passes over.
+fn wrapped_state(api: Api, run: &[u8]) -> Vec<Delta> {
+    let mut answer = Answer::default();
+    answer.collect_details_of_run(api, run);
+    let values = answer.reasoning_details.iter().filter_map(|detail| detail["data"].as_str());
+    let wrapped = values.filter(|value| matches!(Owner::of(value).0, Owner::Wrapped(_)));
+    wrapped.map(|value| Delta::State(State::Signature(value.into()))).collect()
 }
 
 /// The edits that ask for the rest of `text`. The two turns have the same form in all three protocols.

@@ -24,6 +24,10 @@ pub(crate) fn as_stream(body: &[u8], api: Api) -> serde_json::Result<Bytes> {
     Ok(out.into())
 }
 
+pub(crate) fn as_stream_without_usage(body: Bytes, api: Api) -> serde_json::Result<Bytes> {
+    as_stream(&Object::parse(body)?.edited(&[("usage", None)]).concat(), api)
+}
+
 fn edited(object: &Object, edits: &[Edit]) -> String {
     String::from_utf8_lossy(&object.edited(edits).concat()).into()
 }
