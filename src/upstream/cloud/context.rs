@@ -26,7 +26,12 @@ pub(super) fn new(
 ) -> Result<Context, ConfigError> {
     let given = cloud.variables.iter().map(|(name, value)| (name.clone(), value.expose_secret().to_owned()));
     let set = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    let envs: HashMap<_, _> = given.chain(set).filter(|(_, value)| !value.trim().is_empty()).collect();
+    let mut envs: HashMap<_, _> = given.chain(set).filter(|(_, value)| !value.trim().is_empty()).collect();
+    // A profile that the settings name must not give way to a pod's own role.
+    if cloud.profile.is_some() {
+        envs.remove("AWS_ROLE_ARN");
+        envs.remove("AWS_WEB_IDENTITY_TOKEN_FILE");
+    }
     let tls = roots.client_config(&provider.extra_roots, &format!("provider `{}`", provider.name))?;
     let client = http_client(tls, &envs).map_err(|_| ConfigError::new("", "`HTTPS_PROXY` is not a proxy's address"))?;
     Ok(Context::new()
