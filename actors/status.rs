@@ -48,7 +48,10 @@ fn target_statuses(
             .and_then(|provider| provider.models.iter().find(|model| Some(&model.name) == target.model.as_ref()));
         let (health, cooldown) = match (model, provider) {
             (Some(model), _) => (model.health, model.vitals.cooldown),
-            (None, Some(provider)) => (provider.health, provider.vitals.cooldown),
+            // It stands for any model, so it cools down only if all do.
+            (None, Some(provider)) => {
+                (provider.health, provider.models.iter().map(|model| model.vitals.cooldown).min().flatten())
+            }
             (None, None) => (Health::Unavailable, None),
         };
         let can_answer = health != Health::Unavailable

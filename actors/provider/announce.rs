@@ -65,7 +65,7 @@ impl Provider {
         };
         let (events, wake_at) = self.shared.telemetry.report_troubles(report);
         self.announced.has_troubles = !troubles.is_empty() || wake_at.is_some();
-        self.state.wake_by(wake_at.filter(|at| *at > now));
+        self.state.wake_by(wake_at);
         for event in events {
             self.emit(event);
         }

@@ -62,6 +62,8 @@ pub(super) struct Provider {
     published: HealthSnapshot,
     announced: Announced,
     is_pinging: bool,
+    /// The next ping of an unreachable provider.
+    ping_timer: Option<SpawnHandle>,
 }
 
 impl Actor for Provider {
@@ -74,7 +76,10 @@ impl Actor for Provider {
     fn stopped(&mut self, _: &mut Context<Self>) {
         // The Routers keep nothing for a healthy provider.
         self.publish(HealthSnapshot::default());
-        self.shared.telemetry.on_provider_stopped(&self.name());
+        let outages = self.shared.telemetry.on_provider_stopped(&self.name());
+        if !self.shared.is_stopping() {
+            outages.into_iter().for_each(|outage| self.emit(Event::OutageEnded(outage)));
+        }
     }
 }
 
@@ -100,6 +105,7 @@ impl Provider {
             published: HealthSnapshot::default(),
             announced: Default::default(),
             is_pinging: false,
+            ping_timer: None,
         });
         handle
     }
@@ -317,8 +323,9 @@ impl Handler<PingResult> for Provider {
     fn handle(&mut self, PingResult(result): PingResult, actor: &mut Context<Self>) {
         self.is_pinging = false;
         self.update(actor, |provider, now| provider.state.on_ping(result.as_ref().err(), now));
-        if self.state.is_unreachable() {
-            actor.notify_later(Ping, UNREACHABLE_PING_DELAY);
+        let next = self.state.is_unreachable().then(|| actor.notify_later(Ping, UNREACHABLE_PING_DELAY));
+        if let Some(earlier) = std::mem::replace(&mut self.ping_timer, next) {
+            actor.cancel_future(earlier);
         }
     }
 }

@@ -83,6 +83,8 @@ impl Spend {
         if charge.reserved > Usd::ZERO {
             self.own.reserved += charge.reserved;
             charge.committed_today = Some(self.share());
+            self.budget.on_admitted();
+            lock(&self.shared.total_budget).on_admitted();
         }
         Ok(charge)
     }

@@ -2,7 +2,11 @@
 //!
 //! It is a task of its own behind a bounded queue, so a dead webhook slows nothing else.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use actix_http::{Method, header::HeaderMap};
 use secrecy::ExposeSecret;
@@ -11,8 +15,8 @@ use tokio::{sync::mpsc, time::sleep};
 
 use super::SystemHandle;
 use crate::{
-    actors::status,
-    types::{Event, Verdict, one_line},
+    actors::{now, status},
+    types::{Event, RouteStatus, Verdict, one_line},
     upstream::{Client, Destination},
     wire::to_json,
 };
@@ -21,17 +25,24 @@ use crate::{
 const TRIES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
 /// The most routes that one alert names in its text.
 const MAX_NAMED_ROUTES: usize = 10;
+/// A route that is down again within this time is not reported again.
+const ROUTE_SETTLING_TIME: Duration = Duration::from_mins(1);
 
 /// Runs until the system stops.
 pub(super) async fn send_alerts(system: SystemHandle, mut events: mpsc::Receiver<Event>) {
     let sending = async {
-        let mut routes_down = BTreeSet::new();
-        while let Some(event) = events.recv().await {
+        let mut routes_down = RoutesDown::default();
+        loop {
+            let event = tokio::select! { biased;
+            Some(event) = events.recv() => Some(event),
+            () = system.shared.telemetry.health_changed.notified() => None,
+            };
             if system.table().webhook.is_none() {
                 continue;
             }
-            let newly_down = newly_down(&system, &mut routes_down).await;
-            for alert in alert_for(&event).into_iter().chain(alert_for_routes(&newly_down)) {
+            let routes = status::collect(system.table(), system.shared.clone()).await.route_statuses;
+            let newly_down = routes_down.update(routes, now());
+            for alert in event.iter().filter_map(alert_for).chain(alert_for_routes(&newly_down)) {
                 post(&system, &alert).await;
             }
         }
@@ -42,12 +53,17 @@ pub(super) async fn send_alerts(system: SystemHandle, mut events: mpsc::Receiver
     }
 }
 
-/// The routes that have no provider left, and were not `known` to have none.
-async fn newly_down(system: &SystemHandle, known: &mut BTreeSet<Arc<str>>) -> Vec<Arc<str>> {
-    let routes = status::collect(system.table(), system.shared.clone()).await.route_statuses;
-    let down = routes.into_iter().filter(|route| route.is_down()).map(|route| route.name).collect();
-    let before = std::mem::replace(known, down);
-    known.difference(&before).cloned().collect()
+/// The routes that were reported to have no provider left, each with the time since which it has had one again.
+#[derive(Default)]
+struct RoutesDown(BTreeMap<Arc<str>, Option<Instant>>);
+
+impl RoutesDown {
+    /// Returns the routes to report.
+    fn update(&mut self, routes: Vec<RouteStatus>, now: Instant) -> Vec<Arc<str>> {
+        self.0.retain(|_, up_since| now < *up_since.get_or_insert(now) + ROUTE_SETTLING_TIME);
+        let down = routes.into_iter().filter(RouteStatus::is_down).map(|route| route.name);
+        down.filter(|name| self.0.insert(name.clone(), None).is_none()).collect()
+    }
 }
 
 fn alert_for(event: &Event) -> Option<Value> {

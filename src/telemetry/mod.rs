@@ -11,14 +11,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::{broadcast, mpsc};
+use tokio::sync::{Notify, broadcast, mpsc};
 
 pub(crate) use self::outages::{PassedOver, TroubleReport};
 use self::{log_limit::LogLimit, record::Record};
 use crate::{
     clock::now,
     store::{lock, unix_time},
-    types::{Attempt, BreakerState, Ending, ErrorKind, Event, Health, Metrics, RequestInfo, Status, Verdict},
+    types::{Attempt, BreakerState, Ending, ErrorKind, Event, Health, Metrics, Outage, RequestInfo, Status, Verdict},
 };
 
 /// The target of request and attempt spans, so that a log can leave them out.
@@ -62,6 +62,8 @@ pub(crate) struct Telemetry {
     record: Mutex<Record>,
     events: OnceLock<broadcast::Sender<Event>>,
     alerts: OnceLock<mpsc::Sender<Event>>,
+    /// Signalled when a provider's health or a model's breaker changes.
+    pub health_changed: Notify,
     failover_lines: Mutex<LogLimit>,
     error_lines: Mutex<LogLimit>,
 }
@@ -72,6 +74,7 @@ impl Telemetry {
             record: Record::new(unix_time()).into(),
             events: OnceLock::new(),
             alerts: OnceLock::new(),
+            health_changed: Notify::new(),
             failover_lines: LogLimit::new(FAILOVER_LINES_A_SECOND).into(),
             error_lines: LogLimit::new(ERROR_LINES_A_SECOND).into(),
         }
@@ -134,6 +137,9 @@ impl Telemetry {
         if is_alert && let Some(alerts) = self.alerts.get() {
             let _ = alerts.try_send(event.clone());
         }
+        if matches!(event, Event::HealthChanged { .. } | Event::BreakerChanged { .. }) {
+            self.health_changed.notify_one();
+        }
         log(&event);
     }
 
@@ -163,11 +169,12 @@ impl Telemetry {
     /// Returns the outages that begin or end, which are still to be emitted, and when the provider should report again.
     pub fn report_troubles(&self, mut report: TroubleReport) -> (Vec<Event>, Option<Instant>) {
         let outages = &mut lock(&self.record).outages;
-        (outages.update(&mut report), outages.wake_at(report.provider))
+        (outages.update(&mut report), outages.wake_at(report.provider, report.now))
     }
 
-    pub fn on_provider_stopped(&self, provider: &str) {
-        lock(&self.record).outages.forget(provider, now());
+    /// Returns the outages that this ends, which are still to be emitted.
+    pub fn on_provider_stopped(&self, provider: &str) -> Vec<Outage> {
+        lock(&self.record).outages.forget(provider, now())
     }
 
     /// Adds what is known of requests to what the Providers know.

@@ -22,6 +22,9 @@ const MIN_THROTTLING_TIME: Duration = Duration::from_secs(3);
 /// A hang is found some time after it began. An attempt that is older than this was thinking before that.
 const MAX_BACKDATING: Duration = Duration::from_mins(1);
 
+/// The models of an account that was out come back one by one. One that takes longer than this has its own outage.
+const MODEL_RECOVERY_TIME: Duration = Duration::from_mins(1);
+
 /// A target that a request could have gone to before, or as well as, the one that answered.
 pub(crate) struct PassedOver<'a> {
     pub provider: &'a str,
@@ -37,6 +40,8 @@ struct Open {
     is_confirmed: bool,
     noticed: Instant,
     began: Instant,
+    /// When it was last found to be the whole account's; `None` if it is one model's.
+    account_out_at: Option<Instant>,
     /// `None` while it is out.
     back_since: Option<Instant>,
     /// The outages that it has had in quick succession before this one.
@@ -66,16 +71,20 @@ impl Outages {
     /// Returns the outages that begin or end.
     pub fn update(&mut self, report: &mut TroubleReport) -> Vec<Event> {
         let now = report.now;
-        for trouble in report.troubles {
-            if !self.open.iter().any(|open| open.is_about(report.provider, trouble)) {
-                let open = self.begin(report, trouble);
-                self.open.push(open);
-            }
-        }
+        let troubles: Vec<_> =
+            report.troubles.iter().map(|trouble| (self.record_for(report, trouble), trouble)).collect();
+        let is_account_out = report.troubles.iter().any(|one| one.is_of_account && one.severity > Severity::Failing);
+
         let mut events = Vec::new();
-        for open in self.open.iter_mut().filter(|open| open.outage.provider == *report.provider) {
-            let trouble = report.troubles.iter().find(|trouble| open.is_about(report.provider, trouble));
-            events.extend(open.on_trouble(trouble, now));
+        for (index, open) in
+            self.open.iter_mut().enumerate().filter(|(_, open)| open.outage.provider == *report.provider)
+        {
+            let trouble = troubles.iter().find(|(record, _)| *record == index).map(|(_, trouble)| *trouble);
+            // While the account is out, nothing shows whether a model that was out before it is back.
+            let is_hidden = trouble.is_none() && is_account_out && open.is_confirmed;
+            if !is_hidden {
+                events.extend(open.on_trouble(trouble, now));
+            }
         }
         let is_over =
             |open: &mut Open| open.outage.provider == *report.provider && open.ends_at().is_some_and(|at| at <= now);
@@ -85,17 +94,35 @@ impl Outages {
         events
     }
 
-    /// When [`update`](Self::update) is due for this provider, if nothing else changes.
-    pub fn wake_at(&self, provider: &str) -> Option<Instant> {
-        let own = self.open.iter().filter(|open| *open.outage.provider == *provider);
-        own.filter_map(|open| open.ends_at().or(open.confirms_at())).min()
+    /// The index of the record that `trouble` belongs to, which may be a new one.
+    fn record_for(&mut self, report: &mut TroubleReport, trouble: &Trouble) -> usize {
+        let mut own = self.open.iter().enumerate().filter(|(_, open)| open.outage.provider == *report.provider);
+        let known = own
+            .clone()
+            .find(|(_, open)| open.outage.model == trouble.model)
+            .or_else(|| own.find(|(_, open)| open.includes(trouble, report.now)));
+        if let Some((index, _)) = known {
+            return index;
+        }
+        let open = self.begin(report, trouble);
+        self.open.push(open);
+        self.open.len() - 1
     }
 
-    /// Ends the outages of a provider that has stopped.
-    pub fn forget(&mut self, provider: &str, now: Instant) {
-        for open in Vec::from_iter(self.open.extract_if(.., |open| *open.outage.provider == *provider)) {
-            self.end(open, now);
+    /// When [`update`](Self::update) is due for this provider, if nothing else changes.
+    pub fn wake_at(&self, provider: &str, now: Instant) -> Option<Instant> {
+        let own = self.open.iter().filter(|open| *open.outage.provider == *provider);
+        own.filter_map(|open| open.ends_at().or(open.confirms_at())).filter(|at| *at > now).min()
+    }
+
+    /// Ends the outages of a provider that has stopped, and returns them.
+    pub fn forget(&mut self, provider: &str, now: Instant) -> Vec<Outage> {
+        let mut ended = Vec::new();
+        for mut open in Vec::from_iter(self.open.extract_if(.., |open| *open.outage.provider == *provider)) {
+            open.outage.is_removed = open.back_since.is_none();
+            ended.extend(self.end(open, now));
         }
+        ended
     }
 
     fn begin(&self, report: &mut TroubleReport, trouble: &Trouble) -> Open {
@@ -113,6 +140,7 @@ impl Outages {
             is_confirmed: false,
             noticed: now,
             began: now,
+            account_out_at: None,
             back_since: None,
             relapses: earlier.map_or(0, |(.., relapses)| (relapses + 1).min(SETTLING_TIMES.len() - 1)),
             tariffs: (report.tariffs)(),
@@ -159,12 +187,10 @@ impl Outages {
 }
 
 impl Open {
-    fn is_about(&self, provider: &str, trouble: &Trouble) -> bool {
-        match &trouble.model {
-            // The models of a provider that was out as a whole come back one by one.
-            Some(model) => self.covers(provider, model),
-            None => *self.outage.provider == *provider && self.outage.model.is_none(),
-        }
+    /// Whether it is an account's outage that `trouble`, which names another model or none, is part of.
+    fn includes(&self, trouble: &Trouble, now: Instant) -> bool {
+        let is_recent = |at| self.is_confirmed && self.outage.model.is_none() && now < at + MODEL_RECOVERY_TIME;
+        self.account_out_at.is_some_and(|at| trouble.is_of_account || is_recent(at))
     }
 
     fn covers(&self, provider: &str, model: &str) -> bool {
@@ -178,6 +204,12 @@ impl Open {
         };
         self.back_since = None;
         self.outage.cause = trouble.cause.clone();
+        if trouble.is_of_account {
+            self.account_out_at = Some(now);
+            self.outage.model.take_if(|model| Some(&*model) != trouble.model.as_ref());
+        } else if self.outage.model.is_some() {
+            self.account_out_at = None;
+        }
         let is_outage = match trouble.severity {
             Severity::Failing => false,
             Severity::Throttling => now >= self.noticed + MIN_THROTTLING_TIME,

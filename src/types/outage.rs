@@ -22,6 +22,8 @@ pub struct Outage {
     pub ended: Option<u64>,
     /// It is back, but not yet for long enough.
     pub is_recovering: bool,
+    /// It ended because a reload removed the provider.
+    pub is_removed: bool,
     /// How long it has lasted.
     #[serde(rename = "seconds", serialize_with = "seconds")]
     pub duration: Duration,
@@ -47,7 +49,8 @@ impl fmt::Display for Outage {
         }
         let duration = format_duration(self.duration);
         let wait = format_duration(self.longest_wait);
-        write!(f, " is back after {duration} ({}). ", self.cause)?;
+        let end = if self.is_removed { "was removed" } else { "is back" };
+        write!(f, " {end} after {duration} ({}). ", self.cause)?;
         write!(f, "Answered elsewhere: {}. Lost: {}. Longest wait: {wait}.", self.answered_elsewhere, self.lost)?;
         self.extra_cost_usd.map_or(Ok(()), |cost| write!(f, " Extra cost: {cost}."))
     }

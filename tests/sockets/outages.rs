@@ -212,3 +212,79 @@ fn a_dead_webhook_is_tried_three_times_and_a_callers_model_name_stays_text() {
         assert_eq!(watched.alerts()[0]["text"], "Understudy: primary (&lt;!channel&gt;) is out: HTTP 500");
     });
 }
+
+#[test]
+fn a_models_outage_and_its_accounts_are_two_records() {
+    simulate(async {
+        let watched = Watched::start(|config| drop(config.providers[0].models.insert("other".into(), "broken".into())));
+        let primary = &watched.pair.primary;
+        let break_one_model = || {
+            primary.respond_with(
+                |call| if call.json()["model"] == "broken" { Behaviour::error(500, "down") } else { well() },
+            );
+        };
+        break_one_model();
+        for _ in 0..6 {
+            watched.system.complete(Complete::new("other").user("Hello")).await.unwrap_err();
+        }
+        primary.crash();
+        watched.traffic(40).await;
+        primary.restart().unwrap();
+        watched.traffic(90).await;
+
+        let outages = watched.outages().await;
+        let seen: Vec<_> = outages.iter().map(|outage| (outage.model.as_deref(), outage.ended.is_some())).collect();
+        assert_eq!(seen, [(Some("broken"), false), (None, true)]);
+    });
+}
+
+#[test]
+fn an_unlisted_models_outage_is_one_record_however_long_and_ends_when_its_provider_is_removed() {
+    simulate(async {
+        let watched = Watched::start(|config| config.providers.iter_mut().for_each(|provider| provider.models.clear()));
+        watched.pair.primary.respond_with(|call| if call.is_ping() { well() } else { Behaviour::error(500, "down") });
+        watched.traffic(2).await;
+        watched.system.complete(hello().providers(["backup"])).await.unwrap();
+        sleep(Duration::from_mins(30)).await;
+        assert_eq!(watched.alert_kinds(), "outage_began");
+        assert_eq!(watched.outages().await[0].answered_elsewhere, 20);
+
+        let mut config = Config::new().provider(watched.pair.backup.config());
+        config.alerts.webhook_url = Some(watched.hook.url());
+        watched.system.router().send(understudy::Reconfigure(config)).await.unwrap().unwrap();
+        sleep(Duration::from_secs(5)).await;
+        let text = watched.alerts()[1]["text"].to_string();
+        assert!(text.contains("primary (chat) was removed after"), "{text}");
+    });
+}
+
+#[test]
+fn draining_the_last_provider_is_reported() {
+    simulate(async {
+        let watched = Watched::start(|_| {});
+        for name in ["primary", "backup"] {
+            watched.system.router().send(understudy::Drain(name.into())).await.unwrap().unwrap();
+        }
+        sleep(Duration::from_secs(1)).await;
+        assert_eq!(watched.alert_kinds(), "route_down");
+    });
+}
+
+#[test]
+fn an_unreachable_provider_is_pinged_at_a_steady_rate_until_it_is_back() {
+    simulate(async {
+        let fake = FakeProvider::start("a").unwrap();
+        fake.set(Behaviour::error(503, "down"));
+        // This preset has no list of models to ask for.
+        let mut provider = fake.config();
+        provider.preset = Some("bedrock-anthropic".into());
+        provider.region = Some("us-east-1".into());
+        let system = Understudy::start(Config::new().provider(provider.api_key("k"))).unwrap();
+        sleep(Duration::from_mins(10)).await;
+        assert!((100..140).contains(&fake.received().len()), "{}", fake.received().len());
+
+        fake.set(Behaviour::error(404, "no such path"));
+        sleep(Duration::from_secs(6)).await;
+        assert_eq!(system.status().await.unwrap().providers[0].health, Health::Healthy);
+    });
+}

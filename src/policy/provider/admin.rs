@@ -25,6 +25,8 @@ impl<W, R> ProviderState<W, R> {
     /// Forgets every outage and cooldown. What has been used of the limits stays.
     pub fn reset_breakers(&mut self, now: Instant) {
         self.control.reset();
+        self.ping_problem = None;
+        self.last_ping = None;
         for model in self.models.values_mut() {
             model.control.reset();
             model.hangs.reset(now);

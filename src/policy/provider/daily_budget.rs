@@ -63,6 +63,8 @@ pub(crate) struct DailyBudget {
     limit: Option<Usd>,
     /// The day of the last warning, for each level.
     warned: [Option<i64>; 2],
+    /// The day on which it last refused an attempt, unless it has admitted one since.
+    refusing_on: Option<i64>,
 }
 
 impl DailyBudget {
@@ -76,14 +78,21 @@ impl DailyBudget {
         }
     }
 
-    /// Whether it is used up, or has refused a request today.
+    pub fn on_admitted(&mut self) {
+        self.refusing_on = None;
+    }
+
+    /// Whether it is used up, or has refused the last attempt today.
     pub fn is_spent(&self, spent: Usd, day: i64) -> bool {
-        self.limit.is_some_and(|limit| spent >= limit) || self.warned[BudgetLevel::Spent as usize] == Some(day)
+        self.limit.is_some_and(|limit| spent >= limit) || self.refusing_on == Some(day)
     }
 
     /// The limit, the first time in a day that the budget reaches `level`.
     pub fn warning(&mut self, level: BudgetLevel, spent: Usd, day: i64) -> Option<Usd> {
         let limit = self.limit?;
+        if level == BudgetLevel::Spent {
+            self.refusing_on = Some(day);
+        }
         let is_reached = level == BudgetLevel::Spent || spent.as_dollars() >= 0.8 * limit.as_dollars();
         (is_reached && self.warned[level as usize].replace(day) != Some(day)).then_some(limit)
     }

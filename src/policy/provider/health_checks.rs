@@ -27,8 +27,9 @@ impl<W, R> ProviderState<W, R> {
         let has_recent_success = self.last_success.is_some_and(|at| now < at + self.config().health.interval);
         let is_in_use = !self.is_retired && !self.control.is_drained && self.control.breaker.outage().is_none();
         let has_model_to_learn_of = self.models.is_empty() || self.last_used_model().is_some();
-        // A provider without a list of models is asked only at the start, when any answer shows that it is there.
-        let has_ping = self.provider.preset.ping.is_some() || (self.last_ping.is_none() && !self.is_tried);
+        // A provider without a list of models is asked only until any answer has shown that it is there.
+        let is_unknown = (self.last_ping.is_none() && !self.is_tried) || self.ping_problem.is_some();
+        let has_ping = self.provider.preset.ping.is_some() || is_unknown;
         is_in_use && !has_recent_success && has_model_to_learn_of && has_ping
     }
 

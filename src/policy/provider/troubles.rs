@@ -18,6 +18,8 @@ pub(crate) enum Severity {
 pub(crate) struct Trouble {
     /// `None` if several models share it.
     pub model: Option<Arc<str>>,
+    /// It is the account's, and not one model's.
+    pub is_of_account: bool,
     pub severity: Severity,
     /// In our own words.
     pub cause: Arc<str>,
@@ -51,11 +53,11 @@ impl<W, R> ProviderState<W, R> {
             self.ping_problem.clone().filter(|_| self.is_unreachable()).map(|cause| (Severity::Down, cause));
         let of_account = self.control.trouble(now).or(unreachable).map(|(severity, cause)| {
             let only_model = self.models.keys().next().filter(|_| self.models.len() == 1);
-            Trouble { model: only_model.cloned(), severity, cause }
+            Trouble { model: only_model.cloned(), is_of_account: true, severity, cause }
         });
         let of_models = self.models.iter().filter_map(|(name, model)| {
             let (severity, cause) = model.trouble(now)?;
-            Some(Trouble { model: Some(name.clone()), severity, cause })
+            Some(Trouble { model: Some(name.clone()), is_of_account: false, severity, cause })
         });
         let worse = of_models.filter(|own| of_account.as_ref().is_none_or(|shared| own.severity > shared.severity));
         let worse: Vec<_> = worse.collect();
