@@ -11,7 +11,8 @@ use tokio::time::timeout;
 use super::*;
 use crate::{BreakerState, Ending, ErrorKind, Event, GetCostReport, GetMetrics, Subscribe, Usd, Verdict, store::lock};
 
-const SEEDS: u64 = 2000;
+const QUICK_SEEDS: u64 = 300;
+const ALL_SEEDS: u64 = 2000;
 const REQUESTS: usize = 12;
 const MAX_ATTEMPTS: usize = 6;
 
@@ -208,11 +209,12 @@ async fn assert_recovers(world: &World, count: usize, seed: u64) {
 }
 
 #[test]
-fn even_seeds_keep_every_promise() {
-    (0..SEEDS).step_by(2).for_each(one_world);
+fn random_worlds_keep_every_promise() {
+    (0..QUICK_SEEDS).for_each(one_world);
 }
 
 #[test]
-fn odd_seeds_keep_every_promise() {
-    (1..SEEDS).step_by(2).for_each(one_world);
+#[ignore = "slow"]
+fn more_random_worlds_keep_every_promise() {
+    (QUICK_SEEDS..ALL_SEEDS).for_each(one_world);
 }

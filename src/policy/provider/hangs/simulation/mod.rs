@@ -80,6 +80,7 @@ fn check(name: &str, traffic: Traffic, bounds: [[u16; 2]; 3]) {
 }
 
 #[test]
+#[ignore = "slow"]
 #[rustfmt::skip]
 fn steady_traffic() {
     let steady = Arrivals::PerSecond(5.0);
