@@ -76,4 +76,5 @@ pub mod fuzzing {
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/migrating.md")]
+#[doc = include_str!("../tests/released/samples.md")]
 struct DocSamples;
