@@ -34,6 +34,8 @@ pub struct ToolCall {
 
 impl ToolCall {
     /// The arguments as a `T`. Models make mistakes, so give an error back to the model as the tool's result.
+    ///
+    /// This does not look at the tool's name, so check that first.
     pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
         match self.arguments.trim() {
             // A tool without arguments may be a unit struct.
