@@ -77,7 +77,7 @@ impl Actor for Provider {
         // The Routers keep nothing for a healthy provider.
         self.publish(HealthSnapshot::default());
         let outages = self.shared.telemetry.on_provider_stopped(&self.name());
-        if !self.shared.is_stopping() {
+        if self.state.is_retired {
             outages.into_iter().for_each(|outage| self.emit(Event::OutageEnded(outage)));
         }
     }

@@ -11,7 +11,7 @@ use tracing::{Span, field::Empty, info_span};
 use super::{RequestContext, in_flight::InFlight};
 use crate::{
     actors::{
-        now,
+        catch_panic, now,
         provider::Permit,
         router::Route,
         shared::{RunningRequest, Shared},
@@ -168,7 +168,8 @@ impl RequestTrace {
             passed_over: &|| self.route.passed_over(answer, requested, &self.ruled_out),
             ..finished
         };
-        self.running.shared().telemetry.finished(&self.request, &finished, now);
+        // A `tracing` subscriber that panics must not cost the caller its reply.
+        catch_panic(|| self.running.shared().telemetry.finished(&self.request, &finished, now));
     }
 }
 
@@ -193,7 +194,7 @@ impl Departure {
 
 /// Reports a request that was refused before it had a task.
 pub(in crate::actors) fn record_refusal(shared: &Shared, request: RequestInfo, error: &Error) {
-    shared.telemetry.finished(&request.into(), &failed(error), now());
+    catch_panic(|| shared.telemetry.finished(&request.into(), &failed(error), now()));
 }
 
 pub(super) fn record_attempt(span: &Span, attempt: &Attempt) {

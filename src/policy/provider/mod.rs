@@ -86,7 +86,7 @@ pub(crate) struct ProviderState<W, R> {
     /// Why its last ping failed, until an attempt has shown more. This is for status only, and keeps out no request.
     ping_problem: Option<Arc<str>>,
     /// A reload has removed it from the settings.
-    is_retired: bool,
+    pub is_retired: bool,
     wake_at: Option<Instant>,
 }
 
