@@ -62,12 +62,16 @@ pub(super) fn start(format: LogFormat) -> Result<impl Sized, CommandError> {
         log.with_ansi(has_colour(&io::stderr())).boxed()
     };
     let provider = exporter()?;
-    let traces = provider.as_ref().map(|provider| {
-        tracing_opentelemetry::layer()
-            .with_tracer(provider.tracer("understudy"))
-            .with_filter(Targets::new().with_target(SPANS, Level::INFO))
-    });
-    tracing_subscriber::registry().with(log.with_filter(filter)).with(traces).init();
+    let registry = tracing_subscriber::registry();
+    match &provider {
+        Some(provider) => {
+            let spans = Targets::new().with_target(SPANS, Level::INFO);
+            let traces = tracing_opentelemetry::layer().with_tracer(provider.tracer("understudy")).with_filter(spans);
+            registry.with(log.with_filter(filter)).with(traces).init();
+        }
+        // Only a filter on the whole registry keeps unwanted spans from being made at all.
+        None => registry.with(log).with(filter).init(),
+    }
     let export = std::mem::DropGuard::new(provider, |provider| drop(provider.map(|provider| provider.shutdown())));
     Ok((export, flush))
 }
