@@ -35,6 +35,10 @@ impl Pauses {
         Self { origin, total: 0.into(), horizon: micros(MAX_STEP).into() }
     }
 
+    fn total(&self) -> Duration {
+        Duration::from_micros(self.total.load(SeqCst))
+    }
+
     /// How far this clock is behind the system's.
     fn lag(&self, system_time: Instant) -> Duration {
         let past_horizon = micros(system_time - self.origin).saturating_sub(self.horizon.load(SeqCst));
@@ -83,17 +87,17 @@ fn tick_until(stopped: &mpsc::Receiver<()>) {
     pauses.horizon.store(u64::MAX, SeqCst);
 }
 
-fn lag() -> Duration {
-    PAUSES.get().map_or_default(|pauses| pauses.lag(Instant::now()))
-}
-
 pub(crate) fn now() -> Instant {
-    tokio::time::Instant::now().into_std() - lag()
+    let now = tokio::time::Instant::now().into_std();
+    let Some(pauses) = PAUSES.get() else { return now };
+    // In a test, tokio's clock may be far ahead of the system's. So only the system's can show a new pause.
+    let lag = pauses.lag(now);
+    now - if lag > pauses.total() { pauses.lag(Instant::now()) } else { lag }
 }
 
 /// The time on tokio's clock at which this one reaches `at`, if no pause comes first.
 pub(crate) fn timer_for(at: Instant) -> tokio::time::Instant {
-    (at + lag()).into()
+    (at + PAUSES.get().map_or_default(Pauses::total)).into()
 }
 
 pub(crate) async fn sleep_until(at: Instant) {

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use actix_web::http::header::{self, HeaderMap, HeaderValue};
+use actix_web::http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use aws_lc_rs::digest::{Digest, SHA256, digest};
 use secrecy::ExposeSecret;
 use subtle::ConstantTimeEq;
@@ -21,6 +21,8 @@ const FORWARDING_HEADERS: [&str; 8] = [
     "cf-connecting-ip",
     "true-client-ip",
 ];
+
+const KEY_HEADERS: [HeaderName; 2] = [HeaderName::from_static("x-api-key"), HeaderName::from_static("api-key")];
 
 pub(super) struct Auth {
     /// Digests are compared, so that not even the key's length shows in the time taken.
@@ -86,9 +88,8 @@ impl Auth {
         let is_loopback = |name: &str| {
             name.eq_ignore_ascii_case("localhost") || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
         };
-        let is_forwarded = FORWARDING_HEADERS.iter().any(|name| headers.contains_key(*name));
-        let forwarded_host = headers.get("x-forwarded-host").and_then(|value| value.to_str().ok());
-        if is_forwarded && !host.into_iter().chain(forwarded_host).any(is_allowed) {
+        let is_forwarded = headers.keys().any(|name| FORWARDING_HEADERS.contains(&name.as_str()));
+        if is_forwarded && !host.into_iter().chain(text(header::X_FORWARDED_HOST)).any(is_allowed) {
             let message = "this gateway has no key, so it refuses what a proxy forwards; set `api_key_env`, or name the host in `allowed_hosts`";
             return Err(HttpError::new(403, "foreign_origin", message));
         }
@@ -121,9 +122,7 @@ fn credentials(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
         Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => key.trim_ascii(),
         _ => value.as_bytes(),
     });
-    bearer
-        .into_iter()
-        .chain(["x-api-key", "api-key"].into_iter().filter_map(|name| Some(headers.get(name)?.as_bytes())))
+    bearer.into_iter().chain(KEY_HEADERS.into_iter().filter_map(|name| Some(headers.get(name)?.as_bytes())))
 }
 
 fn authority_of(url: &str) -> &str {
