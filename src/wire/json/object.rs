@@ -9,7 +9,7 @@ use serde::{
 };
 
 use super::{
-    parse,
+    Writer, parse,
     scan::{self, MAX_CONTAINERS, ScanError},
     to_json, utf8,
 };
@@ -62,6 +62,21 @@ impl Object {
             Ok(()) => return Self { bytes, fields }.without_repeats(),
         };
         Err(Error::custom(refusal))
+    }
+
+    /// The object that `write` makes, which need not be scanned. Each of its fields must begin with [`Writer::key`].
+    pub fn written<E>(capacity: usize, write: impl FnOnce(&mut Writer) -> Result<(), E>) -> Result<Self, E> {
+        let mut bytes = Vec::with_capacity(capacity);
+        let mut writer = Writer::new(&mut bytes);
+        writer.names = Some(Vec::new());
+        write(&mut writer)?;
+        let names = writer.names.unwrap_or_default();
+        // A value lies between its name's `":` and the next name's `,"`.
+        let ends = names.iter().skip(1).map(|next| next.start - 2).chain([bytes.len() - 1]);
+        let fields = names.iter().zip(ends).map(|(name, end)| (Name::At(name.clone()), name.end + 2..end)).collect();
+        let object = Self { bytes: bytes.into(), fields };
+        debug_assert!(Self::parse(object.bytes.clone()).ok().is_none_or(|parsed| parsed.fields().eq(object.fields())));
+        Ok(object)
     }
 
     fn without_repeats(self) -> serde_json::Result<Self> {

@@ -1,16 +1,20 @@
 //! Writes JSON straight into a buffer, from values that are often JSON text already.
 
-use std::io::Write;
+use core::fmt::NumBuffer;
+use std::ops::Range;
 
 pub(crate) struct Writer<'a> {
     out: &'a mut Vec<u8>,
     needs_comma: bool,
+    depth: usize,
+    /// Where each name of the outermost object is, without its quotes. It is kept only if it is wanted.
+    pub(super) names: Option<Vec<Range<usize>>>,
 }
 
 impl<'a> Writer<'a> {
     /// Appends to `out`.
     pub fn new(out: &'a mut Vec<u8>) -> Self {
-        Self { out, needs_comma: false }
+        Self { out, needs_comma: false, depth: 0, names: None }
     }
 
     /// The JSON text that `write` makes.
@@ -21,8 +25,15 @@ impl<'a> Writer<'a> {
     }
 
     /// Begins a field, whose value must follow. The name is given escaped.
+    #[inline]
     pub fn key(&mut self, name: &str) -> &mut Self {
         self.escaped(name);
+        if let Some(names) = &mut self.names
+            && self.depth == 1
+        {
+            let end = self.out.len() - 1;
+            names.push(end - name.len()..end);
+        }
         self.out.push(b':');
         self.needs_comma = false;
         self
@@ -41,8 +52,12 @@ impl<'a> Writer<'a> {
     }
 
     /// A string that is escaped already.
+    #[inline]
     pub fn escaped(&mut self, text: &str) {
-        self.joined([text], "");
+        let out = self.begin_value();
+        out.push(b'"');
+        out.extend_from_slice(text.as_bytes());
+        out.push(b'"');
     }
 
     /// A string made of escaped pieces, with `separator` between each two.
@@ -64,8 +79,7 @@ impl<'a> Writer<'a> {
     }
 
     pub fn number(&mut self, number: u64) {
-        // Writing to a `Vec` cannot fail.
-        let _ = write!(self.begin_value(), "{number}");
+        self.raw(number.format_into(&mut NumBuffer::new()));
     }
 
     pub fn bool(&mut self, value: bool) {
@@ -91,7 +105,9 @@ impl<'a> Writer<'a> {
     fn container(&mut self, opener: u8, closer: u8, members: impl FnOnce(&mut Self)) {
         self.begin_value().push(opener);
         self.needs_comma = false;
+        self.depth += 1;
         members(self);
+        self.depth -= 1;
         self.out.push(closer);
         self.needs_comma = true;
     }

@@ -228,9 +228,8 @@ fn translate(draft: &mut EditedBody, request: &Request, profile: &Profile) -> Re
     let mut conversation = protocol::read_request(request.api, tree.root(), &mut draft.left_out)?;
     conversation.is_compaction |= request.is_compaction;
     let tools = conversation.fit(profile, &mut draft.left_out)?;
-    let mut out = Vec::with_capacity(source.len() + source.len() / 8 + 256);
-    protocol::write_request(&conversation, profile, &mut draft.left_out, &mut Writer::new(&mut out))?;
-    draft.body = Cow::Owned(Object::parse(out.into())?);
+    let write = |out: &mut Writer| protocol::write_request(&conversation, profile, &mut draft.left_out, out);
+    draft.body = Cow::Owned(Object::written(source.len() + source.len() / 8 + 256, write)?);
     if profile.form == Form::Portable {
         draft.left_out.note("portable form");
     }
