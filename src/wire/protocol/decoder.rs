@@ -1,5 +1,7 @@
 //! Turns a reply, or a stream's events, into the steps of an answer, whatever the API.
 
+use std::borrow::Cow;
+
 use super::{Delta, Slots, chat, messages, responses};
 use crate::{
     types::Api,
@@ -12,6 +14,8 @@ pub(crate) struct Decoder {
     template: Template,
     /// The step of the event that the template was cut from. An event that fits is that step with another text.
     model: Option<Delta>,
+    /// Pieces of one text that come in the same run become one step.
+    joins_pieces: bool,
 }
 
 #[derive(Debug)]
@@ -28,7 +32,12 @@ impl Decoder {
             Api::Messages => ProtocolDecoder::Messages(Default::default()),
             Api::Responses => ProtocolDecoder::Responses(Default::default()),
         };
-        Self { protocol, template: Template::default(), model: None }
+        Self { protocol, template: Template::default(), model: None, joins_pieces: false }
+    }
+
+    /// The same decoder for a caller who is sent each run whole, and so gains nothing from its separate pieces.
+    pub fn joining_pieces(self) -> Self {
+        Self { joins_pieces: true, ..self }
     }
 
     /// Decodes a plain reply, or one event's data.
@@ -41,14 +50,31 @@ impl Decoder {
         }
     }
 
+    /// Takes one event that fits the template off `run`, or all such if they are joined. Returns their text as JSON.
+    fn take_pieces<'a>(&self, run: &mut &'a [u8]) -> Option<Cow<'a, [u8]>> {
+        let mut take_one = || {
+            let fit = self.template.fit(run).filter(|fit| fit.content_length() > 0)?;
+            *run = &run[fit.length..];
+            Some(fit.content)
+        };
+        let mut text = Cow::Borrowed(take_one()?);
+        while self.joins_pieces
+            && let Some(next) = take_one()
+        {
+            // The quotes between the two strings go.
+            text.to_mut().pop();
+            text.to_mut().extend_from_slice(&next[1..]);
+        }
+        Some(text)
+    }
+
     /// Decodes a run of whole events.
     pub fn decode_run(&mut self, mut run: &[u8], out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
         loop {
             if let Some(model) = &self.model
-                && let Some(fit) = self.template.fit(run).filter(|fit| fit.content_length() > 0)
+                && let Some(text) = self.take_pieces(&mut run)
             {
-                out.extend([model.with_piece(unquoted(fit.content)?)]);
-                run = &run[fit.length..];
+                out.extend([model.with_piece(unquoted(&text)?)]);
                 continue;
             }
             let Some(event) = sse::events(run).next() else { return Ok(()) };

@@ -35,7 +35,8 @@ pub(crate) struct Translator {
 impl Translator {
     pub fn new(provider: Api, caller: Api, translation: Translation, options: AnswerOptions) -> Self {
         let restorer = Restorer { translation, ..Restorer::default() };
-        Self { caller, options, decoder: Decoder::new(provider), restorer, encoder: Encoder::new(caller, options) }
+        let decoder = Decoder::new(provider).joining_pieces();
+        Self { caller, options, decoder, restorer, encoder: Encoder::new(caller, options) }
     }
 
     pub fn reply(mut self, body: &[u8]) -> serde_json::Result<Bytes> {
