@@ -18,7 +18,8 @@ mod support;
 async fn main() {
     rlimit::increase_nofile_limit(u64::MAX).expect("a higher limit on open files");
     let names: Vec<String> = std::env::args().skip(1).filter(|name| !name.starts_with('-')).collect();
-    let all = ["overhead", "watching", "latency", "command", "memory", "scaling", "queue", "burst"].map(String::from);
+    let all = ["overhead", "watching", "latency", "command", "memory", "scaling", "state", "queue", "burst"]
+        .map(String::from);
     for name in if names.is_empty() { &all[..] } else { &names } {
         println!("\n{name}\n");
         match name.split_once('=').unwrap_or((name, "")) {
@@ -28,6 +29,7 @@ async fn main() {
             ("command", _) => command::times().await,
             ("memory", _) => memory::of_open_streams().await,
             ("scaling", _) => scaling::at_ten_times().await,
+            ("state", _) => scaling::with_much_state().await,
             ("queue", _) => burst::queue_cost().await,
             ("burst", _) => burst::against_a_quota().await,
             _ => panic!("the benchmarks are {all:?}"),

@@ -1,4 +1,4 @@
-//! CPU for one request through messages and through the gateway, beside a bare awc call.
+//! CPU for one request through messages, the tower service and the gateway, beside a bare awc call.
 
 use std::{cell::Cell, process::id as this_process};
 
@@ -17,7 +17,7 @@ use crate::{
     support::{Redis, Served, folder_with, provider, tls_front},
 };
 
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 5;
 
 /// A plain awc call that reads the whole answer.
 pub fn bare(url: String, body: Bytes) -> impl AsyncFn() {
@@ -34,6 +34,7 @@ async fn send(router: &Addr<Router>, case: &Case, body: Bytes, is_stream: bool) 
     let request = match case.path {
         "/embeddings" => return drop(router.send(Embed::from_json(body)).await.unwrap().unwrap()),
         "/messages" => Complete::from_messages_json(body),
+        "/responses" => Complete::from_responses_json(body),
         _ => Complete::from_json(body),
     };
     if !is_stream {
@@ -54,7 +55,7 @@ pub async fn of_requests(word: &str) {
     let tls_thread = tokio::runtime::Builder::new_multi_thread().thread_name("fake-tls").enable_all().build().unwrap();
     let redis = Redis::start("--appendonly no").await;
     let certificate = tempfile::NamedTempFile::new().unwrap();
-    println!("| Case | Request | Bare awc | Messages | Ratio | Gateway |\n|---|---|---|---|---|---|");
+    println!("| Case | Request | Bare awc | Messages | Ratio | Service | Gateway |\n|---|---|---|---|---|---|---|");
     for case in cases::all().iter().filter(|case| case.name.contains(word)) {
         let fake = FakeProvider::start("fake").unwrap();
         let first = FakeProvider::start("first").unwrap();
@@ -66,6 +67,18 @@ pub async fn of_requests(word: &str) {
             Setup::Behind(status, message) => {
                 first.set(Behaviour::error(status, message));
                 provider(&first, "") + &table
+            }
+            Setup::Repaired => {
+                let reply = case.reply.clone();
+                fake.respond_with(move |call| {
+                    let is_ours = call.header("user-agent").is_some_and(|agent| agent.starts_with("understudy"));
+                    if is_ours && call.body.ends_with(br#""seed":1}"#) {
+                        Behaviour::error(400, "Unsupported parameter: 'seed'")
+                    } else {
+                        reply.clone()
+                    }
+                });
+                table
             }
             Setup::Tls => {
                 let front = || tls_thread.block_on(tls_front(&fake, "localhost"));
@@ -84,6 +97,9 @@ pub async fn of_requests(word: &str) {
 
 async fn measure(case: &Case, fake: &FakeProvider, settings: &str) {
     let folders = [folder_with(settings), folder_with(settings)];
+    for folder in &folders {
+        std::fs::write(folder.path().join("key"), "a-key-for-benchmarks").unwrap();
+    }
     let body = case.body();
     let system = Understudy::start(Config::from_file(folders[0].path().join("understudy.toml")).unwrap()).unwrap();
     let mut routers = vec![system.router()];
@@ -100,6 +116,12 @@ async fn measure(case: &Case, fake: &FakeProvider, settings: &str) {
     let through_messages = async || {
         send(&routers[turn.replace(turn.get() + 1) % routers.len()], case, body.clone(), is_stream).await;
     };
+    let service = system.service();
+    let through_service = async || {
+        let request = http::Request::post(format!("/v1{}", case.path)).body(http_body_util::Full::new(body.clone()));
+        let response = service.send(request.unwrap()).await;
+        assert!(response.status().is_success() && response.into_body().count().await > 0);
+    };
     let through_awc = bare(fake.url() + case.path, body.clone());
     let through_gateway = bare(format!("http://{}/v1{}", gateway.1, case.path), body.clone());
     let calls = (6400 / case.weight).max(4);
@@ -108,11 +130,13 @@ async fn measure(case: &Case, fake: &FakeProvider, settings: &str) {
     for _ in 0..ROUNDS {
         let bare = cpu_each(this_process(), load, &through_awc).await;
         let messages = cpu_each(this_process(), load, &through_messages).await;
-        rounds.push([bare, messages, messages / bare, cpu_each(gateway.0.id(), load, &through_gateway).await]);
+        let service = cpu_each(this_process(), load, &through_service).await;
+        rounds.push([bare, messages, messages / bare, service, cpu_each(gateway.0.id(), load, &through_gateway).await]);
     }
-    let [bare, messages, ratio, gateway] = [0, 1, 2, 3].map(|column| median(rounds.iter().map(|round| round[column])));
+    let [bare, messages, ratio, service, gateway] =
+        [0, 1, 2, 3, 4].map(|column| median(rounds.iter().map(|round| round[column])));
     let size = bytesize::ByteSize(body.len() as u64).display().si();
-    println!("| {} | {size:.0} | {bare:.1} | {messages:.1} | {ratio:.2} | {gateway:.1} |", case.name);
+    println!("| {} | {size:.0} | {bare:.1} | {messages:.1} | {ratio:.2} | {service:.1} | {gateway:.1} |", case.name);
     system.shutdown().await;
     worker.stop();
 }
