@@ -15,6 +15,7 @@ mod outages;
 #[cfg(unix)]
 mod redis;
 mod refusals;
+mod released;
 mod settings;
 #[path = "../support/mod.rs"]
 mod support;

@@ -77,6 +77,15 @@ impl Redis {
         String::from_utf8_lossy(&output.expect("redis-cli is installed").stdout).into()
     }
 
+    /// Runs a command for each line, with `redis-cli`'s quoting.
+    pub fn run(&self, commands: &str) {
+        let path = self.folder.path().join("commands");
+        std::fs::write(&path, commands).unwrap();
+        let input = std::fs::File::open(path).unwrap();
+        let output = Command::new("redis-cli").args(["-p", &self.port.to_string()]).stdin(input).output().unwrap();
+        assert!(!String::from_utf8_lossy(&output.stdout).contains("ERR"), "{output:?}");
+    }
+
     /// Settings for it, under a prefix of their own.
     pub fn table(&self, prefix: &str) -> String {
         format!("[redis]\nurl = 'redis://127.0.0.1:{}'\nprefix = '{prefix}'\n", self.port)

@@ -58,10 +58,10 @@ fn a_process_that_just_ends_loses_neither_spend_nor_reservations() {
 fn format_1_is_migrated_whole() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("ledger");
-    fs::write(&path, include_bytes!("format-1.ledger")).unwrap();
+    fs::write(&path, include_bytes!("../../../tests/released/spend.ledger")).unwrap();
     let before = file::read(&path).unwrap().unwrap();
     let report = Ledger::open(Some(&path)).unwrap().report();
-    assert_eq!((report.total.requests, report.total.cost_usd), (3, usd(0.0066)));
+    assert_eq!((report.total.requests, report.total.cost_usd), (3, usd(0.018)));
     assert!(fs::read_to_string(&path).unwrap().starts_with(r#"{"understudy_ledger":2"#));
     assert_eq!(file::read(&path).unwrap().unwrap(), before);
 }
