@@ -178,7 +178,7 @@ fn line(second: u32, seen: &mut Seen, providers: &[ProviderStatus]) -> String {
     };
     let breakers: String = providers.iter().map(breaker).collect();
     let ailing = providers.iter().find(|provider| provider.health != Health::Healthy);
-    let reason = ailing.and_then(|provider| provider.reason.as_deref()?.split(':').next()).unwrap_or_default();
+    let reason = ailing.and_then(|provider| provider.reason.as_deref()?.split([':', '(']).next()).unwrap_or_default();
     let [primary, backup] = std::mem::take(&mut seen.answered);
     let slowest = std::mem::take(&mut seen.slowest);
     let slowest = if slowest.is_zero() { "-".into() } else { format_duration(slowest) };
