@@ -6,7 +6,10 @@ use super::{CommandError, SettingsFile};
 use crate::{Complete, Error, GetStatus, StreamEvent, Understudy, types::steers};
 
 pub(super) async fn run(file: &SettingsFile, question: &str, route: Option<&str>) -> Result<(), CommandError> {
-    let system = Understudy::start(file.load_for_one_task()?)?;
+    let mut config = file.load_for_one_task()?;
+    // It would report an outage, and be gone before its end.
+    config.alerts = Default::default();
+    let system = Understudy::start(config)?;
     let router = system.router();
     let mut out = io::stdout();
     let routes = router.send(GetStatus).await.map_err(Error::from)?.routes;

@@ -1,12 +1,12 @@
 //! `understudy init`: a first settings file, from the keys at hand and the local servers named.
 
-use std::{fs::File, io::Write, time::Duration};
+use std::{fs::File, io::Write};
 
 use serde_json::{Value, json};
 
-use super::{CommandError, SettingsFile};
+use super::{CommandError, SettingsFile, fetch::Server};
 use crate::{
-    Config, ProviderConfig,
+    Config,
     config::{PRESETS, Preset},
 };
 
@@ -101,10 +101,8 @@ async fn local(name: String, given: &str) -> Result<Table, CommandError> {
     let given = given.trim().trim_end_matches('/');
     let url = if given.contains("://") { given.into() } else { format!("http://{given}") };
     let url = if url.matches('/').count() == 2 { url + "/v1" } else { url };
-    Config::new().provider(ProviderConfig::new(&name, &url)).validate()?;
-    let client = awc::Client::builder().timeout(Duration::from_secs(2)).disable_redirects().finish();
-    let listed = async { client.get(format!("{url}/models")).send().await.ok()?.json::<Value>().await.ok() };
-    let first = &listed.await.unwrap_or_default()["data"][0];
+    let listed = Server::new(&url, None)?.get("/models").await;
+    let first = listed.as_ref().map_or(&Value::Null, |list| &list["data"][0]);
     let preset = match first["owned_by"].as_str() {
         Some("llamacpp") => "preset = \"llama.cpp\"\n",
         Some("vllm") => "preset = \"vllm\"\n",
@@ -114,7 +112,10 @@ async fn local(name: String, given: &str) -> Result<Table, CommandError> {
     let models = match &model {
         Some(model) => format!("models = {{ chat = {} }}", json!(model)),
         None => {
-            eprintln!("warning: {url} listed no models; is it running?");
+            eprintln!(
+                "warning: {url} listed no models: {}",
+                listed.as_ref().err().map_or("its list is empty", |why| why)
+            );
             "# It did not list its models, so it gets any name unchanged.".into()
         }
     };

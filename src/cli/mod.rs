@@ -4,6 +4,7 @@ mod ask;
 pub(crate) mod batch;
 mod check;
 mod demo;
+mod fetch;
 mod init;
 mod logging;
 mod report;

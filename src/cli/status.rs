@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
-use secrecy::{ExposeSecret, SecretString};
+use secrecy::SecretString;
 use serde_json::Value;
 
-use super::{CommandError, SettingsFile, terminal::table};
+use super::{CommandError, SettingsFile, fetch::Server, terminal::table};
 use crate::{Usd, types::format_duration};
 
 #[derive(clap::Args)]
@@ -29,18 +29,11 @@ pub(super) struct Arguments {
 
 pub(super) async fn run(arguments: &Arguments) -> Result<(), CommandError> {
     let (url, key) = gateway(arguments)?;
-    let client = awc::Client::builder().disable_redirects().finish();
+    let gateway = Server::new(&url, key.as_ref())?;
     let mut out = io::stdout();
     loop {
-        let request = key
-            .iter()
-            .fold(client.get(format!("{url}/status")), |request, key| request.bearer_auth(key.expose_secret()));
-        let answer = async {
-            let mut response = request.send().await.map_err(|error| error.to_string())?;
-            response.status().is_success().ok_or(format!("it answered {}", response.status()))?;
-            response.json::<Value>().limit(64 << 20).await.map_err(|error| error.to_string())
-        };
-        let answer = answer.await.map_err(|why: String| CommandError::Other(format!("no status from {url}: {why}")));
+        let answer =
+            gateway.get("/status").await.map_err(|why| CommandError::Other(format!("no status from {url}: {why}")));
         if arguments.watch && !arguments.json && out.is_terminal() {
             write!(out, "\x1b[H\x1b[2J")?;
         }

@@ -73,6 +73,7 @@ fn without_safety_nets(mut config: Config) -> Config {
     config.queue.outage_wait = Duration::ZERO;
     config.health.probe = false;
     config.redis = None;
+    config.alerts = Default::default();
     for provider in &mut config.providers {
         provider.daily_budget_usd = None;
     }
@@ -108,7 +109,7 @@ impl Trial {
     }
 
     fn is_for_embeddings(&self) -> bool {
-        self.route.contains("embed")
+        self.route.contains("embed") || self.model.contains("embed")
     }
 }
 
