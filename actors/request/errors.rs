@@ -24,10 +24,10 @@ pub(super) fn explain(kind: ErrorKind, failover: &FailoverLoop) -> Error {
         _ => format!("no provider of `{route}` could answer"),
     };
     let error = Error::new(kind, headline).with_notes(notes(failover));
-    match rejection {
-        Some(failure) => error.with_rejection(failure.status.unwrap_or(400), failure.body.clone()),
-        None => error,
-    }
+    let Some(failure) = rejection else { return error };
+    let message = Some(failure.message());
+    let origin = failover.trace.attempts.iter().position(|attempt| attempt.message == message);
+    error.with_rejection(failure.status.unwrap_or(400), failure.body.clone()).rejected_by(origin)
 }
 
 /// One sentence for each provider that refused the request or was ruled out.

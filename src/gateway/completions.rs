@@ -123,7 +123,7 @@ fn labelled(provider: &str, attempts: &[Attempt], cached: Option<Cached>) -> Htt
         let names = attempt.left_out.join(", ").chars().filter(char::is_ascii).take(1024).collect::<String>();
         response.insert_header(("x-understudy-left-out", names));
     }
-    label_request_id(&mut response, attempts);
+    label_request_id(&mut response, attempts.last());
     if let Some(cached) = cached {
         response.insert_header(("x-understudy-cache", if cached == Cached::Fresh { "fresh" } else { "stale" }));
     }

@@ -77,9 +77,9 @@ fn with_status(status: u16) -> HttpResponseBuilder {
     response
 }
 
-/// Gives the last provider's id for the request, under the names that both vendors' SDKs read.
-pub(super) fn label_request_id(response: &mut HttpResponseBuilder, attempts: &[Attempt]) {
-    if let Some(id) = attempts.last().and_then(|attempt| HeaderValue::from_str(attempt.request_id.as_ref()?).ok()) {
+/// Gives the provider's id for the request, under the names that both vendors' SDKs read.
+pub(super) fn label_request_id(response: &mut HttpResponseBuilder, attempt: Option<&Attempt>) {
+    if let Some(id) = attempt.and_then(|attempt| HeaderValue::from_str(attempt.request_id.as_ref()?).ok()) {
         response.insert_header((HeaderName::from_static("request-id"), id.clone())).insert_header((REQUEST_ID, id));
     }
 }
@@ -102,15 +102,17 @@ fn failed(api: Api, error: &Error) -> HttpResponse {
     if let Some(should_retry) = should_retry(error) {
         response.insert_header(("x-should-retry", should_retry.to_string()));
     }
-    label_request_id(&mut response, error.attempts());
+    label_request_id(&mut response, error.decisive_attempt());
     response.insert_header((ATTEMPTS, error.attempts().len()));
-    if let Some(wait) =
-        error.retry_after().map(|wait| wait.as_secs_f64().ceil() as u64).or((status >= 503).then_some(1))
+    if let Some(wait) = error
+        .retry_after()
+        .map(|wait| wait.as_secs_f64().ceil() as u64)
+        .or((status >= 503 && error.is_retryable()).then_some(1))
     {
         response.insert_header((header::RETRY_AFTER, wait));
     }
-    if let (ErrorKind::Rejected, Some(last)) = (kind, error.attempts().last()) {
-        response.insert_header((PROVIDER, &*last.provider));
+    if let (ErrorKind::Rejected, Some(attempt)) = (kind, error.decisive_attempt()) {
+        response.insert_header((PROVIDER, &*attempt.provider));
     }
     if kind == ErrorKind::ShuttingDown {
         response.force_close();

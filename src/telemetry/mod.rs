@@ -118,6 +118,7 @@ impl Telemetry {
         tracing::warn!(
             request_id = request.id,
             route = &*request.route,
+            tags = (!request.tags.is_empty()).then(|| tracing::field::debug(&request.tags)),
             error = error.as_str(),
             attempts = attempts.join(" "),
             skipped_lines = (skipped > 0).then_some(skipped),

@@ -78,6 +78,8 @@ struct Details {
     notes: Vec<String>,
     retry_after: Option<Duration>,
     rejection: Option<(u16, Option<Bytes>)>,
+    /// The index of the attempt that the rejection came from.
+    rejected_by: Option<usize>,
     has_side_effects: bool,
 }
 
@@ -93,6 +95,7 @@ impl Error {
             notes,
             retry_after: None,
             rejection: None,
+            rejected_by: None,
             has_side_effects: false,
         }))
     }
@@ -130,6 +133,17 @@ impl Error {
     pub(crate) fn with_retry_after(mut self, wait: Option<Duration>) -> Self {
         self.0.retry_after = wait;
         self
+    }
+
+    pub(crate) fn rejected_by(mut self, attempt: Option<usize>) -> Self {
+        self.0.rejected_by = attempt;
+        self
+    }
+
+    /// The attempt whose rejection it holds, or else the last one.
+    #[cfg(feature = "gateway")]
+    pub(crate) fn decisive_attempt(&self) -> Option<&Attempt> {
+        self.0.rejected_by.map_or(self.0.attempts.last(), |index| self.0.attempts.get(index))
     }
 
     pub(crate) fn with_rejection(mut self, status: u16, body: Option<Bytes>) -> Self {

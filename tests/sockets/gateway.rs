@@ -190,3 +190,18 @@ async fn paths_are_percent_decoded_and_a_websocket_is_told_to_use_http() {
     assert_eq!(http(at, "/v1/models/other", &[], "").await.status, 404);
     assert_eq!(http(at, "/v1/responses", &[("upgrade", "websocket")], "").await.status, 426);
 }
+
+#[actix_rt::test]
+async fn a_rejection_names_its_own_provider_and_an_unsafe_retry_is_not_invited() {
+    let pair = Pair::new();
+    let at = serve(pair.config()).await.address();
+    pair.primary.set(Behaviour::error(400, "first").header("x-request-id", "1"));
+    pair.backup.set(Behaviour::error(400, "second").header("x-request-id", "2"));
+    let rejected = http(at, CHAT, &[], PLAIN).await;
+    assert!(rejected.body.contains("first"), "{}", rejected.body);
+    assert_eq!([rejected.header("x-understudy-provider"), rejected.header("request-id")], ["primary", "1"]);
+
+    pair.primary.set(Behaviour::error(500, "down"));
+    let unknown = http(at, "/v1/responses", &[], r#"{"model":"chat","input":"Hi","background":true}"#).await;
+    assert_eq!([unknown.header("x-should-retry"), unknown.header("retry-after")], ["false", ""]);
+}
