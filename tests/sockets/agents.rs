@@ -341,7 +341,8 @@ fn the_service_has_the_gateways_routes_and_a_dropped_body_cancels_its_call() {
 fn a_last_resort_answers_before_the_deadline_and_keeps_no_conversation() {
     simulate(async {
         let fake = FakeProvider::start("a").unwrap();
-        let system = system(Config::new().provider(fake.config()).provider(apology()));
+        let broken = ProviderConfig::custom("broken", async |_: CustomRequest| Err("down".into())).last_resort();
+        let system = system(Config::new().provider(fake.config()).provider(broken).provider(apology()));
         fake.script([Behaviour::hang()]);
         let request = Complete::from_responses_json(r#"{"model":"chat","input":"Hello"}"#);
         let reply = system.complete(request.deadline(Duration::from_secs(5))).await.unwrap();

@@ -192,6 +192,7 @@ impl Plan {
             attempt.race = None;
             self.retries.keep_running(attempt.candidate);
         }
+        self.retries.restore_reserve();
         self.wait_ends = None;
         self.hedge_at = None;
     }
@@ -250,6 +251,9 @@ impl Plan {
             && let Some(last_resort) = self.retries.first_in_reserve()
         {
             self.retries.release_reserve();
+            for attempt in &mut self.running {
+                attempt.race = Some(RaceReason::Hedge);
+            }
             return self.admit(last_resort, at);
         }
         if self.wait_ends.take_if(|end| *end <= now).is_some() {

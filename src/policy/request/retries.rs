@@ -190,6 +190,11 @@ impl Retries {
         self.candidates.iter().position(|candidate| candidate.state == State::InReserve)
     }
 
+    /// Puts the last resorts that are not in use back in reserve, for any recovery of a stream.
+    pub fn restore_reserve(&mut self) {
+        self.set_state(State::InReserve, |candidate| candidate.is_last_resort && candidate.state == State::Ready);
+    }
+
     /// Makes the last resorts candidates like any other.
     pub fn release_reserve(&mut self) {
         self.set_state(State::Ready, |candidate| candidate.state == State::InReserve);
