@@ -97,7 +97,7 @@ pub(crate) fn now() -> Instant {
 
 /// The time on tokio's clock at which this one reaches `at`, if no pause comes first.
 pub(crate) fn timer_for(at: Instant) -> tokio::time::Instant {
-    (at + PAUSES.get().map_or_default(Pauses::total)).into()
+    (at + PAUSES.get().map_or_default(|pauses| pauses.lag(Instant::now()))).into()
 }
 
 pub(crate) async fn sleep_until(at: Instant) {

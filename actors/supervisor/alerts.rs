@@ -3,12 +3,13 @@
 //! It is a task of its own behind a bounded queue, so a dead webhook slows nothing else.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use actix_http::{Method, header::HeaderMap};
+use futures_util::future::OptionFuture;
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 use tokio::{sync::mpsc, time::sleep};
@@ -16,6 +17,7 @@ use tokio::{sync::mpsc, time::sleep};
 use super::SystemHandle;
 use crate::{
     actors::{now, status},
+    clock::sleep_until,
     types::{Event, RouteStatus, Verdict, one_line},
     upstream::{Client, Destination},
     wire::to_json,
@@ -25,8 +27,8 @@ use crate::{
 const TRIES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
 /// The most routes that one alert names in its text.
 const MAX_NAMED_ROUTES: usize = 10;
-/// A route that is down again within this time is not reported again.
-const ROUTE_SETTLING_TIME: Duration = Duration::from_mins(1);
+/// A route that is down again within this time is reported only at its end, so that flapping is no flood.
+const ROUTE_SETTLING_TIME: Duration = Duration::from_mins(5);
 
 /// Runs until the system stops.
 pub(super) async fn send_alerts(system: SystemHandle, mut events: mpsc::Receiver<Event>) {
@@ -34,10 +36,12 @@ pub(super) async fn send_alerts(system: SystemHandle, mut events: mpsc::Receiver
         let mut routes_down = RoutesDown::default();
         loop {
             let event = tokio::select! { biased;
-            Some(event) = events.recv() => Some(event),
-            () = system.shared.telemetry.health_changed.notified() => None,
-            };
+                        Some(event) = events.recv() => Some(event),
+                        () = system.shared.telemetry.health_changed.notified() => None,
+            Some(()) = OptionFuture::from(routes_down.due_at().map(sleep_until)) => None,
+                        };
             if system.table().webhook.is_none() {
+                routes_down = RoutesDown::default();
                 continue;
             }
             let routes = status::collect(system.table(), system.shared.clone()).await.route_statuses;
@@ -53,16 +57,26 @@ pub(super) async fn send_alerts(system: SystemHandle, mut events: mpsc::Receiver
     }
 }
 
-/// The routes that were reported to have no provider left, each with the time since which it has had one again.
+/// The routes that were reported to have no provider left, each with the time at which it was first seen to have one again.
 #[derive(Default)]
 struct RoutesDown(BTreeMap<Arc<str>, Option<Instant>>);
 
 impl RoutesDown {
     /// Returns the routes to report.
     fn update(&mut self, routes: Vec<RouteStatus>, now: Instant) -> Vec<Arc<str>> {
-        self.0.retain(|_, up_since| now < *up_since.get_or_insert(now) + ROUTE_SETTLING_TIME);
-        let down = routes.into_iter().filter(RouteStatus::is_down).map(|route| route.name);
-        down.filter(|name| self.0.insert(name.clone(), None).is_none()).collect()
+        let down: BTreeSet<_> = routes.into_iter().filter(RouteStatus::is_down).map(|route| route.name).collect();
+        for (_, back_at) in self.0.iter_mut().filter(|(name, _)| !down.contains(*name)) {
+            back_at.get_or_insert(now);
+        }
+        self.0.retain(|_, back_at| back_at.is_none_or(|at| now < at + ROUTE_SETTLING_TIME));
+        let new: Vec<_> = down.into_iter().filter(|name| !self.0.contains_key(name)).collect();
+        self.0.extend(new.iter().map(|name| (name.clone(), None)));
+        new
+    }
+
+    /// When a route that is down again by then is to be reported again.
+    fn due_at(&self) -> Option<Instant> {
+        self.0.values().flatten().min().map(|at| *at + ROUTE_SETTLING_TIME)
     }
 }
 

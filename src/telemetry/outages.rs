@@ -79,7 +79,8 @@ impl Outages {
         for (index, open) in
             self.open.iter_mut().enumerate().filter(|(_, open)| open.outage.provider == *report.provider)
         {
-            let trouble = troubles.iter().find(|(record, _)| *record == index).map(|(_, trouble)| *trouble);
+            let own = troubles.iter().filter(|(record, _)| *record == index).map(|(_, trouble)| *trouble);
+            let trouble = own.max_by_key(|trouble| trouble.severity);
             // While the account is out, nothing shows whether a model that was out before it is back.
             let is_hidden = trouble.is_none() && is_account_out && open.is_confirmed;
             if !is_hidden {

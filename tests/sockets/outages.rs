@@ -259,7 +259,7 @@ fn an_unlisted_models_outage_is_one_record_however_long_and_ends_when_its_provid
 }
 
 #[test]
-fn draining_the_last_provider_is_reported() {
+fn a_route_without_a_provider_is_reported_and_a_quick_relapse_only_later() {
     simulate(async {
         let watched = Watched::start(|_| {});
         for name in ["primary", "backup"] {
@@ -267,6 +267,14 @@ fn draining_the_last_provider_is_reported() {
         }
         sleep(Duration::from_secs(1)).await;
         assert_eq!(watched.alert_kinds(), "route_down");
+
+        watched.system.router().send(understudy::Enable("backup".into())).await.unwrap().unwrap();
+        sleep(Duration::from_secs(30)).await;
+        watched.system.router().send(understudy::Drain("backup".into())).await.unwrap().unwrap();
+        sleep(Duration::from_mins(1)).await;
+        assert_eq!(watched.alert_kinds(), "route_down");
+        sleep(Duration::from_mins(30)).await;
+        assert_eq!(watched.alert_kinds(), "route_down route_down");
     });
 }
 
@@ -286,5 +294,18 @@ fn an_unreachable_provider_is_pinged_at_a_steady_rate_until_it_is_back() {
         fake.set(Behaviour::error(404, "no such path"));
         sleep(Duration::from_secs(6)).await;
         assert_eq!(system.status().await.unwrap().providers[0].health, Health::Healthy);
+    });
+}
+
+#[test]
+fn one_broken_name_does_not_make_an_idle_provider_look_down() {
+    simulate(async {
+        let fake = FakeProvider::start("a").unwrap();
+        fake.respond_with(|call| if call.json()["model"] == "broken" { Behaviour::error(500, "down") } else { well() });
+        let system = Understudy::start(Config::new().provider(fake.config())).unwrap();
+        system.complete(hello()).await.unwrap();
+        join_all((0..6).map(|_| system.complete(Complete::new("broken").user("Hello")))).await;
+        sleep(Duration::from_mins(15)).await;
+        assert_eq!(system.status().await.unwrap().providers[0].health, Health::Degraded);
     });
 }

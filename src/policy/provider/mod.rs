@@ -56,7 +56,8 @@ use crate::{
 /// Callers choose the names of unlisted models, so their number and their lifetime are bounded.
 const MAX_UNLISTED: usize = 256;
 const UNLISTED_TTL: Duration = Duration::from_mins(10);
-/// Requests avoid a model that is down, so their absence says little then.
+/// Requests avoid a model that is down, so their absence says little then. Its siblings are kept as long, since they
+/// show that the provider is up.
 const UNLISTED_OUTAGE_TTL: Duration = Duration::from_hours(24);
 
 /// Work for the Provider actor. `W` answers a request that waits, and `R` tells an attempt that it is to be raced.
@@ -275,10 +276,9 @@ impl<W, R> ProviderState<W, R> {
     /// Does everything that is due.
     pub fn tick(&mut self, now: Instant) -> Vec<Action<W, R>> {
         self.wake_at = None;
-        let is_expired = |model: &ModelState<W, R>| {
-            let ttl = if model.control.breaker.outage().is_some() { UNLISTED_OUTAGE_TTL } else { UNLISTED_TTL };
-            model.last_requested.is_some_and(|at| at + ttl <= now)
-        };
+        let has_outage = self.models.values().any(|model| model.control.breaker.outage().is_some());
+        let ttl = if has_outage { UNLISTED_OUTAGE_TTL } else { UNLISTED_TTL };
+        let is_expired = |model: &ModelState<W, R>| model.last_requested.is_some_and(|at| at + ttl <= now);
         self.models.retain(|_, model| !(model.may_be_forgotten() && is_expired(model)));
         // Probes go first, or a long queue would leave them no room within the limits.
         let mut actions = self.check_health(now);
