@@ -25,6 +25,8 @@ use crate::{
 
 /// awc copies each slice into a buffer that lives as long as the response.
 const UPLOAD_SLICE: usize = 128 << 10;
+/// awc gathers pieces of up to this size in its own buffer, but writes after each one that fills it.
+const SMALL_PIECE: usize = 1 << 10;
 /// Gzip can grow a thousandfold, so it is unpacked in steps between which limits are checked.
 const GZIP_STEP: usize = 4 << 10;
 
@@ -38,6 +40,26 @@ impl Upload {
     pub fn new(pieces: &[Bytes]) -> Self {
         Self { pieces: pieces.iter().rev().cloned().collect() }
     }
+
+    fn next_slice(&mut self) -> Option<Bytes> {
+        let mut piece = self.pieces.pop()?;
+        if piece.len() > UPLOAD_SLICE {
+            self.pieces.push(piece.split_off(UPLOAD_SLICE));
+            return Some(piece);
+        }
+        // A copy costs less than a further write for the few bytes that follow an edit.
+        let mut size = piece.len();
+        let fits = |next: &&Bytes| {
+            size += next.len();
+            size <= UPLOAD_SLICE
+        };
+        let following = self.pieces.iter().rev().take_while(fits).count();
+        if piece.len() <= SMALL_PIECE || following == 0 {
+            return Some(piece);
+        }
+        let following = self.pieces.drain(self.pieces.len() - following..).rev();
+        Some(Vec::from_iter([piece].into_iter().chain(following)).concat().into())
+    }
 }
 
 impl MessageBody for Upload {
@@ -48,8 +70,7 @@ impl MessageBody for Upload {
     }
 
     fn poll_next(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Bytes, Infallible>>> {
-        let large = self.pieces.last_mut().filter(|piece| piece.len() > UPLOAD_SLICE);
-        Poll::Ready(large.map(|piece| piece.split_to(UPLOAD_SLICE)).or_else(|| self.pieces.pop()).map(Ok))
+        Poll::Ready(self.next_slice().map(Ok))
     }
 }
 
@@ -145,5 +166,20 @@ impl Body {
             whole.extend_from_slice(&chunk);
         }
         Ok(if whole.is_empty() { first } else { whole.into() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_upload_keeps_its_bytes_and_sends_a_short_tail_with_the_piece_before() {
+        let sizes = [10, UPLOAD_SLICE + 5000, 20, 30];
+        let pieces: Vec<Bytes> = (0..).zip(sizes).map(|(byte, size)| vec![byte; size].into()).collect();
+        let mut upload = Upload::new(&pieces);
+        let slices: Vec<_> = std::iter::from_fn(|| upload.next_slice()).collect();
+        assert_eq!(slices.concat(), pieces.concat());
+        assert_eq!(Vec::from_iter(slices.iter().map(Bytes::len)), [10, UPLOAD_SLICE, 5050]);
     }
 }
