@@ -29,7 +29,7 @@ pub enum Setup {
     TwoWorkers,
     Redis,
     Providers(usize),
-    /// The provider rejects `seed`, so every request is sent with a remembered repair.
+    /// The provider rejects `reasoning_effort`, so every request is sent with a remembered repair.
     Repaired,
     /// A provider that answers with this status and message comes first.
     Behind(u16, &'static str),
@@ -149,7 +149,7 @@ pub fn all() -> Vec<Case> {
             Case { path: "/messages", ..Case::new("translated, Messages to Responses", bytes).sent_to(responses) },
             Case::new("translated, Responses to Chat", bytes).in_responses().sent_to(chat),
             Case::new("translated, Responses to Messages", bytes).in_responses().sent_to(anthropic),
-            Case { setup: Setup::Repaired, ..Case::new("a repair", bytes).with("seed", json!(1)) },
+            Case { setup: Setup::Repaired, ..Case::new("a repair", bytes).with("reasoning_effort", json!("high")) },
             Case { setup: Setup::Behind(400, "maximum context length"), ..Case::new("failover", bytes) },
             Case { settings: cached, ..Case::new("cache hit", bytes) },
         ]);

@@ -72,8 +72,8 @@ pub async fn of_requests(word: &str) {
                 let reply = case.reply.clone();
                 fake.respond_with(move |call| {
                     let is_ours = call.header("user-agent").is_some_and(|agent| agent.starts_with("understudy"));
-                    if is_ours && call.body.ends_with(br#""seed":1}"#) {
-                        Behaviour::error(400, "Unsupported parameter: 'seed'")
+                    if is_ours && call.body.ends_with(br#""reasoning_effort":"high"}"#) {
+                        Behaviour::error(400, "Unsupported parameter: 'reasoning_effort'")
                     } else {
                         reply.clone()
                     }

@@ -145,3 +145,12 @@ proptest! {
         prop_assert_eq!(essentials(plain), said);
     }
 }
+
+#[test]
+fn pieces_of_text_that_arrive_together_are_joined() {
+    let event = |text| format!("data: {{\"choices\":[{{\"delta\":{{\"content\":\"{text}\"}}}}]}}\n\n");
+    let run = ["", "a", "b", r#"\""#, r"\ud83d", r"\ude00"].map(event).concat();
+    let mut deltas = Vec::new();
+    crate::wire::Decoder::new(Api::Chat).joining_pieces().decode_run(run.as_bytes(), &mut deltas).unwrap();
+    assert_eq!(deltas[1..], [Delta::Text("a".into()), Delta::Text("b\"😀".into())]);
+}
