@@ -16,7 +16,7 @@ pub(crate) enum Cloud {
 
 /// What it takes to find a cloud's credentials.
 #[derive(Debug)]
-#[cfg_attr(not(feature = "aws"), expect(dead_code, reason = "each cloud reads only its own fields"))]
+#[cfg_attr(not(feature = "_cloud"), expect(dead_code, reason = "only the clouds read its fields"))]
 pub(crate) struct CloudSettings {
     pub cloud: Cloud,
     /// Empty at Azure.
