@@ -19,7 +19,7 @@ const MAX_QUOTES: usize = 1024;
 /// No price tier begins below this many prompt tokens, so under it one set of rates serves every call.
 const BELOW_TIERS: u64 = 16_000;
 
-/// Anthropic's multipliers on all token prices, which the table lacks.
+/// Anthropic's multipliers on all token prices. They are applied here, so that they hold for `[prices]` too.
 const FAST_MODE_FACTOR: f64 = 2.0;
 const US_ONLY_FACTOR: f64 = 1.1;
 
