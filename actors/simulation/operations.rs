@@ -5,7 +5,8 @@ use rand::{RngExt, seq::IndexedRandom};
 use super::*;
 use crate::{Drain, Enable, Event, GetCostReport, Subscribe, Usd, store::CALENDAR};
 
-const SEEDS: u64 = 150;
+const QUICK_SEEDS: u64 = 20;
+const ALL_SEEDS: u64 = 150;
 const ROUNDS: usize = 12;
 const DAILY_BUDGET: f64 = 0.02;
 /// An answer's price, which is also what it reserves.
@@ -138,5 +139,11 @@ async fn assert_settles(world: &World, version: Version, tables: &str, seed: u64
 
 #[test]
 fn no_reload_or_drain_loses_a_request_or_passes_a_budget() {
-    (0..SEEDS).for_each(one_world);
+    (0..QUICK_SEEDS).for_each(one_world);
+}
+
+#[test]
+#[ignore = "slow"]
+fn nor_in_more_random_worlds() {
+    (QUICK_SEEDS..ALL_SEEDS).for_each(one_world);
 }

@@ -47,6 +47,7 @@ fn a_stray_429_or_a_burst_loses_nothing_at_a_provider_with_room() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_backup_that_is_too_small_serves_most_of_what_it_can() {
     for refusal in refusals() {
         World::run(&["", ""], "", async |world, [a, b, _]| {

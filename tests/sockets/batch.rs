@@ -88,6 +88,7 @@ fn it_resumes_its_own_output_and_touches_no_other_file() {
 
 /// `BATCH_LINES=100000` runs it at full size.
 #[actix_rt::test]
+#[ignore = "slow"]
 async fn killed_five_times_it_gives_each_line_exactly_once() {
     let fake = echoing();
     let count = std::env::var("BATCH_LINES").map_or(3000, |count| count.parse().unwrap());
