@@ -14,7 +14,7 @@ pub(super) async fn run(settings: &SettingsFile) -> Result<(), CommandError> {
     #[cfg(unix)]
     let hangups = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?;
     let gateway = Gateway::start(settings.load()?).await?;
-    // Reading the table of prices leaves about 15 MB of free pages, which an idle process would otherwise keep.
+    // Reading the table of prices leaves about 8 MB of free pages, which an idle process would otherwise keep.
     mimalloc::collect(true);
     #[cfg(unix)]
     actix_rt::spawn(reload(hangups, settings.clone(), gateway.system().router()));
