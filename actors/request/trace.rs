@@ -2,6 +2,7 @@
 
 use std::{
     borrow::Cow,
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -30,7 +31,7 @@ pub(super) struct RequestTrace {
     pub attempts: Vec<Attempt>,
     route: Arc<Route>,
     /// The indexes of the targets that it may not use.
-    ruled_out: Vec<usize>,
+    ruled_out: BTreeSet<usize>,
     span: Span,
     arrived: Instant,
     queued: Option<Duration>,
@@ -68,7 +69,7 @@ impl RequestTrace {
         Self {
             request: info.into(),
             route: context.route.clone(),
-            ruled_out: Vec::new(),
+            ruled_out: BTreeSet::new(),
             attempts: Vec::with_capacity(1),
             span,
             arrived: now(),
@@ -82,8 +83,10 @@ impl RequestTrace {
 
     /// Records which targets the request may use, so that no other's outage counts it.
     pub fn on_candidates(&mut self, candidates: &[Candidate]) {
-        let is_ruled_out = |target: &usize| candidates.iter().all(|candidate| candidate.target != *target);
-        self.ruled_out = (0..self.route.targets.len()).filter(is_ruled_out).collect();
+        if candidates.len() < self.route.targets.len() {
+            let allowed: BTreeSet<_> = candidates.iter().map(|candidate| candidate.target).collect();
+            self.ruled_out = (0..self.route.targets.len()).filter(|target| !allowed.contains(target)).collect();
+        }
     }
 
     /// Records that an attempt starts, perhaps beside one that is `running`, and returns its span.

@@ -1,6 +1,7 @@
 //! The routing table: for each model name, the providers that serve it.
 
 use std::{
+    collections::BTreeSet,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -85,7 +86,7 @@ impl Route {
         &'a self,
         answer: Option<&Attempt>,
         requested: &'a Arc<str>,
-        ruled_out: &[usize],
+        ruled_out: &BTreeSet<usize>,
     ) -> Vec<PassedOver<'a>> {
         let priority = answer.and_then(|answer| self.priority_of(answer, requested));
         let allowed = self.targets.iter().enumerate().filter(|(index, _)| !ruled_out.contains(index));
