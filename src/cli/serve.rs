@@ -1,9 +1,11 @@
 //! `understudy serve`.
 
-use std::io;
+use std::{io, time::Duration};
 
 use super::{CommandError, SettingsFile};
 use crate::gateway::Gateway;
+
+const COLLECT_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) async fn run(settings: &SettingsFile) -> Result<(), CommandError> {
     // Each open stream takes two descriptors, and the usual soft limit is 1,024.
@@ -14,8 +16,7 @@ pub(super) async fn run(settings: &SettingsFile) -> Result<(), CommandError> {
     #[cfg(unix)]
     let hangups = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?;
     let gateway = Gateway::start(settings.load()?).await?;
-    // Reading the table of prices leaves about 8 MB of free pages, which an idle process would otherwise keep.
-    mimalloc::collect(true);
+    actix_rt::spawn(return_free_memory());
     #[cfg(unix)]
     actix_rt::spawn(reload(hangups, settings.clone(), gateway.system().router()));
     tracing::info!("listening on http://{}", gateway.address());
@@ -24,6 +25,14 @@ pub(super) async fn run(settings: &SettingsFile) -> Result<(), CommandError> {
     tokio::select! {
         () = gateway.shutdown() => Ok(()),
         () = stop() => Err(CommandError::Other("stopped before the running requests had finished".into())),
+    }
+}
+
+/// The allocator gives free pages back only while it is in use, so an idle process would stay at its peak.
+async fn return_free_memory() {
+    loop {
+        mimalloc::collect(true);
+        tokio::time::sleep(COLLECT_INTERVAL).await;
     }
 }
 
