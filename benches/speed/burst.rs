@@ -15,7 +15,7 @@ use understudy::{
     testing::{Behaviour, FakeProvider},
 };
 
-use crate::measure::cpu_time;
+use crate::measure::{cpu_since, thread_times};
 
 const TOKENS_EACH: u64 = 120;
 
@@ -31,7 +31,7 @@ pub async fn queue_cost() {
         let system =
             Understudy::start(Config::new().provider(fake.config().with(|p| p.max_concurrent = Some(16)))).unwrap();
         let router = system.router();
-        let before = cpu_time(std::process::id());
+        let before = thread_times(std::process::id());
         let (round, waiting) = waiting;
         let replies: FuturesUnordered<_> = (0..waiting).map(|_| router.send(request())).collect();
         assert!(replies.all(async |reply| reply.unwrap().is_ok()).await);
@@ -39,7 +39,7 @@ pub async fn queue_cost() {
         if round > 0 {
             println!(
                 "| {waiting} | {:.1} |",
-                (cpu_time(std::process::id()) - before).as_secs_f64() * 1e6 / f64::from(waiting)
+                cpu_since(std::process::id(), &before).as_secs_f64() * 1e6 / f64::from(waiting)
             );
         }
         system.shutdown().await;

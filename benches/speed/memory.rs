@@ -75,5 +75,6 @@ pub async fn of_open_streams() {
     while gateway.descriptors() > usual && began.elapsed() < Duration::from_secs(180) {
         sleep(Duration::from_secs(1)).await;
     }
+    sleep(Duration::from_secs(15)).await;
     show(&format!("{} s later", began.elapsed().as_secs()));
 }
