@@ -3,10 +3,13 @@
 use std::{
     io::{self, Write},
     sync::{Arc, OnceLock},
+    time::Duration,
 };
 
 use opentelemetry::trace::TracerProvider;
+use opentelemetry_otlp::WithHttpConfig;
 use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
+use rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs};
 use tracing::Level;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder};
 use tracing_subscriber::{EnvFilter, Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
@@ -15,6 +18,7 @@ use super::{CommandError, terminal::has_colour};
 use crate::telemetry::SPANS;
 
 const MAX_QUEUED_LINES: usize = 4096;
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(super) enum LogFormat {
@@ -90,10 +94,20 @@ fn exporter() -> Result<Option<SdkTracerProvider>, CommandError> {
             "the OTLP endpoint must be plain http, as a collector beside the gateway offers".into(),
         ));
     }
+    let unusable = |error: &dyn std::fmt::Display| CommandError::Usage(format!("OTLP: {error}"));
+    let timeout = read("OTEL_EXPORTER_OTLP_TRACES_TIMEOUT").or_else(|| read("OTEL_EXPORTER_OTLP_TIMEOUT"));
+    let timeout = timeout.and_then(|millis| millis.parse().ok()).map_or(EXPORT_TIMEOUT, Duration::from_millis);
+    // The exporter's own client would want a process-wide TLS provider, even for plain HTTP.
+    let tls =
+        ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into()).with_safe_default_protocol_versions();
+    let tls =
+        tls.map_err(|error| unusable(&error))?.with_root_certificates(RootCertStore::empty()).with_no_client_auth();
+    let client = reqwest::blocking::Client::builder().tls_backend_preconfigured(tls).timeout(timeout).build();
     let exporter = opentelemetry_otlp::SpanExporter::builder()
         .with_http()
+        .with_http_client(client.map_err(|error| unusable(&error))?)
         .build()
-        .map_err(|error| CommandError::Usage(format!("OTLP: {error}")))?;
+        .map_err(|error| unusable(&error))?;
     let resource =
         Resource::builder().with_service_name(read("OTEL_SERVICE_NAME").unwrap_or("understudy".into())).build();
     Ok(Some(SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build()))
