@@ -88,9 +88,11 @@ class Gauges:
     def check_flat(self, seconds: float) -> None:
         for period, (begin, end) in PERIODS.items():
             samples = [sample for at, sample in self.samples if begin <= at / seconds <= end]
-            if not samples:
+            if samples:
+                self.columns[period] = {name: median(sample[name] for sample in samples) for name in TOLERANCES}
+            # In a short run, a pause of the gateway can cover a whole period. Only these two are judged.
+            elif period in ("warm", "end"):
                 raise Broken(f"nothing was measured in the period {period!r}")
-            self.columns[period] = {name: median(sample[name] for sample in samples) for name in TOLERANCES}
         for name, (factor, amount) in TOLERANCES.items():
             early, late = self.columns["warm"][name], self.columns["end"][name]
             if late > early * factor + amount and (name != "RSS MiB" or seconds >= LONG_RUN):
