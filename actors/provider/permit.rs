@@ -132,6 +132,7 @@ impl Permit {
         let left_out = failure.map(|failure| &failure.left_out).filter(|names| !names.is_empty());
         let request_id = failure.and_then(|failure| failure.request_id.as_ref());
         Attempt {
+            id: 0,
             provider: self.provider.settings().name.clone(),
             model: self.grant.model.clone(),
             purpose: self.grant.purpose,

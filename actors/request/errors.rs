@@ -24,9 +24,8 @@ pub(super) fn explain(kind: ErrorKind, failover: &FailoverLoop) -> Error {
         _ => format!("no provider of `{route}` could answer"),
     };
     let error = Error::new(kind, headline).with_notes(notes(failover));
-    let Some(failure) = rejection else { return error };
-    let message = Some(failure.message());
-    let origin = failover.trace.attempts.iter().position(|attempt| attempt.message == message);
+    let Some((id, failure)) = rejection else { return error };
+    let origin = failover.trace.attempts.iter().position(|attempt| attempt.id == *id);
     error.with_rejection(failure.status.unwrap_or(400), failure.body.clone()).rejected_by(origin)
 }
 

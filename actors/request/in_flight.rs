@@ -149,6 +149,6 @@ impl InFlight {
             Verdict::Abandoned => Race::Cancelled,
             _ => Race::Lost,
         };
-        Attempt { race: self.was_raced.then_some(race), ..attempt }
+        Attempt { id: self.id, race: self.was_raced.then_some(race), ..attempt }
     }
 }

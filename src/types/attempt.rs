@@ -103,6 +103,9 @@ pub enum Priority {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Attempt {
+    /// Its number within its request.
+    #[serde(skip)]
+    pub(crate) id: u32,
     /// The provider's name in the settings.
     pub provider: Arc<str>,
     /// The provider's own name for the model.

@@ -13,7 +13,7 @@ pub(super) enum State {
     /// To be asked at once.
     Ready,
     /// A last resort that is not needed yet.
-    InReserve,
+    Disabled,
     Running,
     /// Its retry has not been scheduled yet.
     Failed,
@@ -84,7 +84,7 @@ impl Candidate {
 
     /// The same candidate, to be asked only when all others are down.
     pub fn into_last_resort(self) -> Self {
-        Self { is_last_resort: true, state: State::InReserve, ..self }
+        Self { is_last_resort: true, state: State::Disabled, ..self }
     }
 
     /// Whether this request has found it down. One failure may be chance, and a limit is no outage.

@@ -25,8 +25,6 @@ const MAX_COPIES: usize = 3;
 const STRAGGLER_FAILOVER_AFTER: Duration = Duration::from_secs(60);
 /// A stream that cannot be recovered is ended once it has been silent this long at a stalled model.
 const MAX_FROZEN_TIME: Duration = Duration::from_secs(10);
-/// A last resort is asked this long before the deadline, or a fifth of the time limit if that is less.
-const LAST_RESORT_MARGIN: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 struct RunningAttempt {
@@ -124,11 +122,10 @@ impl Plan {
         is_timed.then(|| times.into_iter().flatten().fold(self.deadline(), Instant::min))
     }
 
-    /// When a last resort that is still in reserve must be asked, to answer before the deadline.
+    /// When a last resort is due, unless it would race an attempt that has side effects.
     fn last_resort_at(&self) -> Option<Instant> {
         let may_ask = self.running.is_empty() || !self.has_side_effects;
-        let margin = || LAST_RESORT_MARGIN.min(self.time_limit / 5);
-        self.retries.first_in_reserve().filter(|_| may_ask).map(|_| self.deadline() - margin())
+        self.retries.last_resort_due(self.time_limit).filter(|_| may_ask)
     }
 
     pub fn deadline(&self) -> Instant {
@@ -139,8 +136,8 @@ impl Plan {
         &self.retries.candidates
     }
 
-    /// The provider's error that the caller gets if the request ends as rejected.
-    pub fn rejection(&self) -> Option<&Failure> {
+    /// The provider's error that the caller gets if the request ends as rejected, and the attempt that it answered.
+    pub fn rejection(&self) -> Option<&(AttemptId, Failure)> {
         self.retries.rejections.error.as_ref()
     }
 
@@ -192,7 +189,7 @@ impl Plan {
             attempt.race = None;
             self.retries.keep_running(attempt.candidate);
         }
-        self.retries.restore_reserve();
+        self.retries.disable_last_resorts();
         self.wait_ends = None;
         self.hedge_at = None;
     }
@@ -214,6 +211,7 @@ impl Plan {
     fn on_failed<G>(&mut self, id: AttemptId, failure: &Failure, at: &Situation<G>) {
         let Some(index) = self.running.iter().position(|attempt| attempt.id == id) else { return };
         let candidate = self.running.remove(index).candidate;
+        self.retries.rejections.keep_error(id, failure);
         self.retries.on_failed(candidate, failure, at);
         if self.running_at(candidate) > 0 {
             self.retries.keep_running(candidate);
@@ -248,9 +246,10 @@ impl Plan {
             return give_up(ErrorKind::Deadline);
         }
         if self.last_resort_at().is_some_and(|due| due <= now)
-            && let Some(last_resort) = self.retries.first_in_reserve()
+            && let Some(last_resort) = self.retries.unused_last_resort()
         {
-            self.retries.release_reserve();
+            self.retries.enable_last_resorts();
+            // It is a hedge against the deadline: no Provider has found fault with the running attempts.
             for attempt in &mut self.running {
                 attempt.race = Some(RaceReason::Hedge);
             }

@@ -3,19 +3,23 @@
 //! Every untried candidate is asked at once, in order. Only when none is left does the request wait: out a backoff
 //! for those that failed, and in the queues of those that refused. It gives up when no wait has a chance.
 
+mod conclusion;
+mod last_resort;
+mod terms;
+
 use std::time::{Duration, Instant};
 
 use rand::Rng;
 
 use super::{
-    Candidate, Situation, Step,
+    Candidate, Situation,
     candidate::State,
     rejections::{Rejections, Validity},
 };
 use crate::{
-    config::{Config, OnLimit},
-    policy::{Backup, Need, Refusal, Terms, backoff::backoff, provider::OutageCause},
-    types::{Delivery, ErrorKind, Failure, Purpose, Verdict},
+    config::Config,
+    policy::{Need, Refusal, backoff::backoff, provider::OutageCause},
+    types::{Delivery, ErrorKind, Failure, Verdict},
 };
 
 /// The time for a permit that is issued at the very end of a wait to arrive.
@@ -120,7 +124,6 @@ impl Retries {
     }
 
     pub fn on_failed<G>(&mut self, index: usize, failure: &Failure, at: &Situation<G>) {
-        self.rejections.keep_error(failure);
         if let Some(repair) = &failure.repair
             && self.candidates[index].repairs.len() < MAX_REPAIRS
         {
@@ -168,39 +171,19 @@ impl Retries {
 
     /// Chooses the next attempt or wait. This draws any backoff, and charges the retry budget for a retry.
     pub fn schedule_next(&mut self, at: &mut Situation<impl Rng>) -> Next {
-        if self.first_in_reserve().is_none() {
-            return self.schedule_among_released(at);
+        if self.unused_last_resort().is_some() && self.are_all_others_down(at) {
+            self.enable_last_resorts();
         }
-        let is_down = |candidate: &Candidate| {
-            candidate.is_last_resort || candidate.is_found_down() || (at.is_down)(candidate.target)
-        };
-        if !self.candidates.iter().all(is_down) {
-            let next = self.schedule_among_released(at);
-            let is_running = self.candidates.iter().any(|candidate| candidate.state == State::Running);
-            // A last resort stands in for any error but the request's own.
-            if !matches!(next, Next::GiveUp) || is_running || self.error_kind() == ErrorKind::Rejected {
-                return next;
+        match self.schedule_among_enabled(at) {
+            Next::GiveUp if self.unused_last_resort().is_some() && self.may_use_last_resort_for_error() => {
+                self.enable_last_resorts();
+                self.schedule_among_enabled(at)
             }
+            next => next,
         }
-        self.release_reserve();
-        self.schedule_among_released(at)
     }
 
-    pub fn first_in_reserve(&self) -> Option<usize> {
-        self.candidates.iter().position(|candidate| candidate.state == State::InReserve)
-    }
-
-    /// Puts the last resorts that are not in use back in reserve, for any recovery of a stream.
-    pub fn restore_reserve(&mut self) {
-        self.set_state(State::InReserve, |candidate| candidate.is_last_resort && candidate.state == State::Ready);
-    }
-
-    /// Makes the last resorts candidates like any other.
-    pub fn release_reserve(&mut self) {
-        self.set_state(State::Ready, |candidate| candidate.state == State::InReserve);
-    }
-
-    fn schedule_among_released(&mut self, at: &mut Situation<impl Rng>) -> Next {
+    fn schedule_among_enabled(&mut self, at: &mut Situation<impl Rng>) -> Next {
         if let Some(candidate) = self.repairing.take().or_else(|| self.holder.take()) {
             return Next::Admit(candidate);
         }
@@ -353,68 +336,5 @@ impl Retries {
             _ => None,
         });
         busy.chain(timed.min().map(|(_, index)| index)).collect()
-    }
-
-    /// The terms on which a candidate is asked for an answer at once.
-    pub fn terms<G>(&self, index: usize, purpose: Purpose, at: &Situation<G>) -> Terms {
-        let candidate = &self.candidates[index];
-        let would_wait = self.candidates.len() == 1 || candidate.on_limit == OnLimit::Wait;
-        let mut others = self.candidates.iter().filter(|other| other.target != candidate.target);
-        let backup = others.find(|other| other.state == State::Ready && !(at.is_down)(other.target));
-        Terms {
-            purpose,
-            need: candidate.need,
-            counts_for_breaker: !candidate.has_failed,
-            queues_until: None,
-            quota_waits_until: would_wait.then(|| self.wait_limit(at)),
-            waits_out_outage: matches!(candidate.refusal(), Some(Refusal::Down(..) | Refusal::NoSuccessYet)),
-            needs_success_after: candidate.last_fault.filter(|_| self.saves_last_round(at)),
-            backup: backup.map(|backup| Backup {
-                time_left: self.deadline.saturating_duration_since(at.now),
-                latency: backup.latency,
-            }),
-        }
-    }
-
-    /// The terms on which a candidate's queue is joined. A request that waits has nowhere else to go.
-    pub fn terms_to_queue<G>(&self, index: usize, purpose: Purpose, at: &Situation<G>) -> Terms {
-        let terms = self.terms(index, purpose, at);
-        let until = Some(self.wait_limit(at));
-        Terms { need: terms.need.max(Need::LastChoice), queues_until: until, quota_waits_until: until, ..terms }
-    }
-
-    /// Whether the last round of retries waits for a sign of recovery, so that the request lasts all of `outage_wait`.
-    fn saves_last_round<G>(&self, at: &Situation<G>) -> bool {
-        let retryable = self.candidates.iter().filter(|one| one.attempts > 0 && one.state != State::Excluded).count();
-        let is_last_round = self.attempts + retryable as u32 >= at.config.retry.max_attempts;
-        let is_early = self.first_fault.is_some_and(|first| at.now < first + at.config.queue.outage_wait);
-        is_last_round && is_early && self.retry_first.is_none() && !self.rejections.is_context_full()
-    }
-
-    /// The kind of error that the request would end in now.
-    fn error_kind(&self) -> ErrorKind {
-        if self.is_rejected() {
-            return ErrorKind::Rejected;
-        }
-        [ErrorKind::Unavailable, ErrorKind::Throttled, ErrorKind::OverBudget, ErrorKind::Rejected]
-            .into_iter()
-            .find(|kind| self.candidates.iter().any(|candidate| candidate.error_kind() == Some(*kind)))
-            .unwrap_or(ErrorKind::Unavailable)
-    }
-
-    fn is_rejected(&self) -> bool {
-        self.rejections.validity != Validity::Unquestioned || self.rejections.is_context_full()
-    }
-
-    /// Why the request gives up, and how soon a new one would have a chance.
-    pub fn conclusion(&self, now: Instant) -> Step {
-        let next_chance = self
-            .candidates
-            .iter()
-            .filter_map(|candidate| candidate.next_chance(now))
-            .min()
-            .filter(|_| !self.is_rejected());
-        let retry_after = next_chance.map(|at| at.saturating_duration_since(now).max(Duration::from_secs(1)));
-        Step::GiveUp { kind: self.error_kind(), retry_after }
     }
 }
