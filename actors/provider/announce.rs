@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 use super::Provider;
 use crate::{
     store::unix_time,
-    telemetry::TroubleReport,
+    telemetry::ImpairmentReport,
     types::{BreakerState, Event, Health},
 };
 
@@ -16,7 +16,7 @@ pub(super) struct Announced {
     breaker: BreakerState,
     open_breakers: BTreeMap<Arc<str>, Arc<str>>,
     /// The records have something open for this provider.
-    has_troubles: bool,
+    has_impairments: bool,
 }
 
 impl Provider {
@@ -29,7 +29,7 @@ impl Provider {
             self.emit(Event::HealthChanged { provider: self.name(), health, breaker, reason: self.state.reason(now) });
         }
         self.announce_breakers();
-        self.report_troubles(now);
+        self.report_impairments(now);
     }
 
     fn announce_breakers(&mut self) {
@@ -48,23 +48,23 @@ impl Provider {
         }
     }
 
-    fn report_troubles(&mut self, now: Instant) {
-        let troubles = self.state.troubles(now);
-        if troubles.is_empty() && !self.announced.has_troubles {
+    fn report_impairments(&mut self, now: Instant) {
+        let impairments = self.state.impairments(now);
+        if impairments.is_empty() && !self.announced.has_impairments {
             return;
         }
         let provider = self.name();
         let mut tariffs =
             || self.state.model_names().map(|model| (model.clone(), self.spend.tariff(model, now))).collect();
-        let report = TroubleReport {
+        let report = ImpairmentReport {
             provider: &provider,
-            troubles: &troubles,
+            impairments: &impairments,
             tariffs: &mut tariffs,
             now,
             unix_time: unix_time(),
         };
-        let (events, wake_at) = self.shared.telemetry.report_troubles(report);
-        self.announced.has_troubles = !troubles.is_empty() || wake_at.is_some();
+        let (events, wake_at) = self.shared.telemetry.report_impairments(report);
+        self.announced.has_impairments = !impairments.is_empty() || wake_at.is_some();
         self.state.wake_by(wake_at);
         for event in events {
             self.emit(event);

@@ -102,7 +102,7 @@ fn failed(api: Api, error: &Error) -> HttpResponse {
     if let Some(should_retry) = should_retry(error) {
         response.insert_header(("x-should-retry", should_retry.to_string()));
     }
-    label_request_id(&mut response, error.decisive_attempt());
+    label_request_id(&mut response, error.source_attempt());
     response.insert_header((ATTEMPTS, error.attempts().len()));
     if let Some(wait) = error
         .retry_after()
@@ -111,7 +111,7 @@ fn failed(api: Api, error: &Error) -> HttpResponse {
     {
         response.insert_header((header::RETRY_AFTER, wait));
     }
-    if let (ErrorKind::Rejected, Some(attempt)) = (kind, error.decisive_attempt()) {
+    if let (ErrorKind::Rejected, Some(attempt)) = (kind, error.source_attempt()) {
         response.insert_header((PROVIDER, &*attempt.provider));
     }
     if kind == ErrorKind::ShuttingDown {

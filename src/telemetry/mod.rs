@@ -13,7 +13,7 @@ use std::{
 
 use tokio::sync::{Notify, broadcast, mpsc};
 
-pub(crate) use self::outages::{PassedOver, TroubleReport};
+pub(crate) use self::outages::{ImpairmentReport, PassedOver};
 use self::{log_limit::LogLimit, record::Record};
 use crate::{
     clock::now,
@@ -168,7 +168,7 @@ impl Telemetry {
     }
 
     /// Returns the outages that begin or end, which are still to be emitted, and when the provider should report again.
-    pub fn report_troubles(&self, mut report: TroubleReport) -> (Vec<Event>, Option<Instant>) {
+    pub fn report_impairments(&self, mut report: ImpairmentReport) -> (Vec<Event>, Option<Instant>) {
         let outages = &mut lock(&self.record).outages;
         (outages.update(&mut report), outages.wake_at(report.provider, report.now))
     }

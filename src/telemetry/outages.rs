@@ -1,4 +1,4 @@
-//! Turns the troubles that Providers report into one record for each outage, and counts what each costs.
+//! Turns the impairments that Providers report into one record for each outage, and counts what each costs.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -8,7 +8,7 @@ use std::{
 
 use super::Finished;
 use crate::{
-    policy::provider::{Severity, Trouble},
+    policy::provider::{Impairment, Severity},
     store::Tariff,
     types::{Event, Outage, Usd, Verdict},
 };
@@ -59,9 +59,9 @@ pub(super) struct Outages {
 }
 
 /// All that is wrong with one provider now.
-pub(crate) struct TroubleReport<'a> {
+pub(crate) struct ImpairmentReport<'a> {
     pub provider: &'a Arc<str>,
-    pub troubles: &'a [Trouble],
+    pub impairments: &'a [Impairment],
     pub tariffs: &'a mut dyn FnMut() -> BTreeMap<Arc<str>, Tariff>,
     pub now: Instant,
     pub unix_time: Duration,
@@ -69,22 +69,22 @@ pub(crate) struct TroubleReport<'a> {
 
 impl Outages {
     /// Returns the outages that begin or end.
-    pub fn update(&mut self, report: &mut TroubleReport) -> Vec<Event> {
+    pub fn update(&mut self, report: &mut ImpairmentReport) -> Vec<Event> {
         let now = report.now;
-        let troubles: Vec<_> =
-            report.troubles.iter().map(|trouble| (self.record_for(report, trouble), trouble)).collect();
-        let is_account_out = report.troubles.iter().any(|one| one.is_of_account && one.severity > Severity::Failing);
+        let impairments: Vec<_> =
+            report.impairments.iter().map(|impairment| (self.record_for(report, impairment), impairment)).collect();
+        let is_account_out = report.impairments.iter().any(|one| one.is_of_account && one.severity > Severity::Failing);
 
         let mut events = Vec::new();
         for (index, open) in
             self.open.iter_mut().enumerate().filter(|(_, open)| open.outage.provider == *report.provider)
         {
-            let own = troubles.iter().filter(|(record, _)| *record == index).map(|(_, trouble)| *trouble);
-            let trouble = own.max_by_key(|trouble| trouble.severity);
+            let own = impairments.iter().filter(|(record, _)| *record == index).map(|(_, impairment)| *impairment);
+            let impairment = own.max_by_key(|impairment| impairment.severity);
             // While the account is out, nothing shows whether a model that was out before it is back.
-            let is_hidden = trouble.is_none() && is_account_out && open.is_confirmed;
+            let is_hidden = impairment.is_none() && is_account_out && open.is_confirmed;
             if !is_hidden {
-                events.extend(open.on_trouble(trouble, now));
+                events.extend(open.on_impairment(impairment, now));
             }
         }
         let is_over =
@@ -95,17 +95,17 @@ impl Outages {
         events
     }
 
-    /// The index of the record that `trouble` belongs to, which may be a new one.
-    fn record_for(&mut self, report: &mut TroubleReport, trouble: &Trouble) -> usize {
+    /// The index of the record that `impairment` belongs to, which may be a new one.
+    fn record_for(&mut self, report: &mut ImpairmentReport, impairment: &Impairment) -> usize {
         let mut own = self.open.iter().enumerate().filter(|(_, open)| open.outage.provider == *report.provider);
         let known = own
             .clone()
-            .find(|(_, open)| open.outage.model == trouble.model)
-            .or_else(|| own.find(|(_, open)| open.includes(trouble, report.now)));
+            .find(|(_, open)| open.outage.model == impairment.model)
+            .or_else(|| own.find(|(_, open)| open.includes(impairment, report.now)));
         if let Some((index, _)) = known {
             return index;
         }
-        let open = self.begin(report, trouble);
+        let open = self.begin(report, impairment);
         self.open.push(open);
         self.open.len() - 1
     }
@@ -126,13 +126,13 @@ impl Outages {
         ended
     }
 
-    fn begin(&self, report: &mut TroubleReport, trouble: &Trouble) -> Open {
+    fn begin(&self, report: &mut ImpairmentReport, impairment: &Impairment) -> Open {
         let now = report.now;
-        let is_same = |outage: &Outage| outage.provider == *report.provider && outage.model == trouble.model;
+        let is_same = |outage: &Outage| outage.provider == *report.provider && outage.model == impairment.model;
         let earlier = self.ended.iter().find(|(outage, end, _)| is_same(outage) && now < *end + FLAPPING_WINDOW);
         let outage = Outage {
             provider: report.provider.clone(),
-            model: trouble.model.clone(),
+            model: impairment.model.clone(),
             began: report.unix_time.as_secs(),
             ..Outage::default()
         };
@@ -188,30 +188,32 @@ impl Outages {
 }
 
 impl Open {
-    /// Whether it is an account's outage that `trouble`, which names another model or none, is part of.
-    fn includes(&self, trouble: &Trouble, now: Instant) -> bool {
+    /// Whether it is an account's outage that `impairment`, which names another model or none, is part of.
+    fn includes(&self, impairment: &Impairment, now: Instant) -> bool {
         let is_recent = |at| self.is_confirmed && self.outage.model.is_none() && now < at + MODEL_RECOVERY_TIME;
-        self.account_out_at.is_some_and(|at| trouble.is_of_account || is_recent(at))
+        self.account_out_at.is_some_and(|at| impairment.is_of_account || is_recent(at))
     }
 
     fn covers(&self, provider: &str, model: &str) -> bool {
         *self.outage.provider == *provider && self.outage.model.as_ref().is_none_or(|own| **own == *model)
     }
 
-    fn on_trouble(&mut self, trouble: Option<&Trouble>, now: Instant) -> Option<Event> {
-        let Some(trouble) = trouble.filter(|trouble| !self.is_confirmed || trouble.severity > Severity::Failing) else {
+    fn on_impairment(&mut self, impairment: Option<&Impairment>, now: Instant) -> Option<Event> {
+        let Some(impairment) =
+            impairment.filter(|impairment| !self.is_confirmed || impairment.severity > Severity::Failing)
+        else {
             self.back_since.get_or_insert(now);
             return None;
         };
         self.back_since = None;
-        self.outage.cause = trouble.cause.clone();
-        if trouble.is_of_account {
+        self.outage.cause = impairment.cause.clone();
+        if impairment.is_of_account {
             self.account_out_at = Some(now);
-            self.outage.model.take_if(|model| Some(&*model) != trouble.model.as_ref());
+            self.outage.model.take_if(|model| Some(&*model) != impairment.model.as_ref());
         } else if self.outage.model.is_some() {
             self.account_out_at = None;
         }
-        let is_outage = match trouble.severity {
+        let is_outage = match impairment.severity {
             Severity::Failing => false,
             Severity::Throttling => now >= self.noticed + MIN_THROTTLING_TIME,
             Severity::Down => true,

@@ -142,7 +142,7 @@ impl Error {
 
     /// The attempt whose rejection it holds, or else the last one.
     #[cfg(feature = "gateway")]
-    pub(crate) fn decisive_attempt(&self) -> Option<&Attempt> {
+    pub(crate) fn source_attempt(&self) -> Option<&Attempt> {
         self.0.rejected_by.map_or(self.0.attempts.last(), |index| self.0.attempts.get(index))
     }
 

@@ -143,7 +143,7 @@ impl AdmissionControl {
     }
 
     /// Whether a success would change nothing about its health.
-    pub fn is_without_trouble(&self, now: Instant) -> bool {
+    pub fn is_unimpaired(&self, now: Instant) -> bool {
         self.breaker.state() == BreakerState::Closed
             && self.breaker.streak() == 0
             && self.cooldown.shown_until(now).is_none()

@@ -20,6 +20,7 @@ mod cooldown;
 mod daily_budget;
 mod hangs;
 mod health_checks;
+mod impairments;
 pub(crate) mod limiter;
 mod model;
 mod outcomes;
@@ -28,7 +29,6 @@ mod queue;
 mod stats;
 mod status;
 mod tokens;
-mod troubles;
 
 use std::{
     collections::BTreeMap,
@@ -41,11 +41,11 @@ use self::{admission_control::AdmissionControl, limiter::Load, model::ModelState
 pub(crate) use self::{
     daily_budget::{Allowance, BudgetLevel, Committed, DailyBudget, affordable_cap},
     hangs::{LastActivity, PROBE_TIMEOUT, RaceResult},
+    impairments::{Impairment, Severity},
     outcomes::{FirstContent, Report},
     output::UsualOutput,
     status::HealthSnapshot,
     tokens::{Counting, TokenKind, Tokens},
-    troubles::{Severity, Trouble},
 };
 use super::{AdmissionRequest, Grant, QueuePosition, RaceReason, Refusal};
 use crate::{

@@ -265,8 +265,7 @@ impl<W, R> ProviderState<W, R> {
         self.control.release(grant, report, now);
         let Some(model) = self.models.get_mut(&grant.model) else { return };
         model.control.release(grant, report, now);
-        let were_well =
-            !had_ping_problem && [&self.control, &model.control].iter().all(|one| one.is_without_trouble(now));
+        let were_well = !had_ping_problem && [&self.control, &model.control].iter().all(|one| one.is_unimpaired(now));
         let slowness = model.hangs.slowness();
 
         let [for_provider, for_model] = signals(grant, report.failure.as_ref(), model, config);

@@ -15,7 +15,7 @@ pub(crate) enum Severity {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Trouble {
+pub(crate) struct Impairment {
     /// `None` if several models share it.
     pub model: Option<Arc<str>>,
     /// It is the account's, and not one model's.
@@ -26,7 +26,7 @@ pub(crate) struct Trouble {
 }
 
 impl AdmissionControl {
-    fn trouble(&self, now: Instant) -> Option<(Severity, Arc<str>)> {
+    fn impairment(&self, now: Instant) -> Option<(Severity, Arc<str>)> {
         if self.breaker.state() == BreakerState::Open {
             Some((Severity::Down, self.last_problem.clone()))
         } else if self.cooldown.is_throttled(now) {
@@ -40,24 +40,24 @@ impl AdmissionControl {
 }
 
 impl<W, R> ModelState<W, R> {
-    fn trouble(&self, now: Instant) -> Option<(Severity, Arc<str>)> {
+    fn impairment(&self, now: Instant) -> Option<(Severity, Arc<str>)> {
         let slowness = self.hangs.slowness().map(|slowness| (Severity::Down, slowness.into()));
-        slowness.into_iter().chain(self.control.trouble(now)).max_by_key(|(severity, _)| *severity)
+        slowness.into_iter().chain(self.control.impairment(now)).max_by_key(|(severity, _)| *severity)
     }
 }
 
 impl<W, R> ProviderState<W, R> {
-    /// A trouble of the whole account stands for those of its models.
-    pub fn troubles(&self, now: Instant) -> Vec<Trouble> {
+    /// An impairment of the whole account stands for those of its models.
+    pub fn impairments(&self, now: Instant) -> Vec<Impairment> {
         let unreachable =
             self.ping_problem.clone().filter(|_| self.is_unreachable()).map(|cause| (Severity::Down, cause));
-        let of_account = self.control.trouble(now).or(unreachable).map(|(severity, cause)| {
+        let of_account = self.control.impairment(now).or(unreachable).map(|(severity, cause)| {
             let only_model = self.models.keys().next().filter(|_| self.models.len() == 1);
-            Trouble { model: only_model.cloned(), is_of_account: true, severity, cause }
+            Impairment { model: only_model.cloned(), is_of_account: true, severity, cause }
         });
         let of_models = self.models.iter().filter_map(|(name, model)| {
-            let (severity, cause) = model.trouble(now)?;
-            Some(Trouble { model: Some(name.clone()), is_of_account: false, severity, cause })
+            let (severity, cause) = model.impairment(now)?;
+            Some(Impairment { model: Some(name.clone()), is_of_account: false, severity, cause })
         });
         let worse = of_models.filter(|own| of_account.as_ref().is_none_or(|shared| own.severity > shared.severity));
         let worse: Vec<_> = worse.collect();
