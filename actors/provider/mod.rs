@@ -38,7 +38,7 @@ use crate::{
     config::Settings,
     policy::{
         Grant, Refusal,
-        provider::{Action, BudgetLevel, HealthSnapshot, ProviderState, RaceResult, Report},
+        provider::{Action, HealthSnapshot, ProviderState, RaceResult, Report},
     },
     types::{Attempt, Event, Failure, Usage, Verdict},
     upstream::Connector,
@@ -301,7 +301,7 @@ impl Handler<ClusterUpdate> for Provider {
     fn handle(&mut self, update: ClusterUpdate, actor: &mut Context<Self>) {
         self.update(actor, |provider, now| match update {
             ClusterUpdate::Cooldown { model, until } => provider.state.cool_down(&model, until, now),
-            ClusterUpdate::BudgetSpent(kind) => provider.spend.warn(kind, BudgetLevel::Spent),
+            ClusterUpdate::BudgetSpent(kind) => provider.spend.on_refused(kind),
         });
     }
 }

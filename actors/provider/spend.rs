@@ -116,7 +116,7 @@ impl Spend {
             Ok(charge)
         });
         if let Err(Refusal::OverBudget { kind, .. }) = fitted {
-            self.warn(kind, BudgetLevel::Spent);
+            self.on_refused(kind);
         }
         fitted
     }
@@ -164,8 +164,18 @@ impl Spend {
         self.shared.cluster.count_unreserved(self.index, &probe.model, grant.counting.used(&probe.usage));
     }
 
+    /// A budget has refused an attempt, here or in the cluster.
+    pub fn on_refused(&mut self, kind: BudgetKind) {
+        match kind {
+            BudgetKind::Provider => self.budget.on_refused(today()),
+            BudgetKind::Total => lock(&self.shared.total_budget).on_refused(today()),
+            BudgetKind::Request => {}
+        }
+        self.warn(kind, BudgetLevel::Spent);
+    }
+
     /// Emits an event, if this is the first time today that a daily budget has reached `level`.
-    pub fn warn(&mut self, kind: BudgetKind, level: BudgetLevel) {
+    fn warn(&mut self, kind: BudgetKind, level: BudgetLevel) {
         let spent = self.spent_by_all();
         let limit = match kind {
             BudgetKind::Provider => self.budget.warning(level, spent.at_provider, today()),

@@ -78,6 +78,10 @@ impl DailyBudget {
         }
     }
 
+    pub fn on_refused(&mut self, day: i64) {
+        self.refusing_on = self.limit.map(|_| day);
+    }
+
     pub fn on_admitted(&mut self) {
         self.refusing_on = None;
     }
@@ -90,9 +94,7 @@ impl DailyBudget {
     /// The limit, the first time in a day that the budget reaches `level`.
     pub fn warning(&mut self, level: BudgetLevel, spent: Usd, day: i64) -> Option<Usd> {
         let limit = self.limit?;
-        if level == BudgetLevel::Spent {
-            self.refusing_on = Some(day);
-        }
+
         let is_reached = level == BudgetLevel::Spent || spent.as_dollars() >= 0.8 * limit.as_dollars();
         (is_reached && self.warned[level as usize].replace(day) != Some(day)).then_some(limit)
     }
@@ -103,6 +105,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_budget_counts_as_spent_from_a_refusal_to_the_next_admission_or_day() {
+        let mut budget = DailyBudget::new(Some(Usd::from_dollars(1.0)));
+        budget.on_refused(7);
+        assert!(budget.is_spent(Usd::ZERO, 7) && !budget.is_spent(Usd::ZERO, 8));
+        budget.on_admitted();
+        assert!(!budget.is_spent(Usd::ZERO, 7));
+    }
+
+    #[test]
+
     fn a_cap_is_lowered_only_if_it_does_not_fit_and_never_to_a_useless_one() {
         let price = |usage: &Usage| Some(Usd::from_picodollars(u128::from(usage.total_tokens()) << 20));
         let cap = |tokens, free_tokens: u128| {
