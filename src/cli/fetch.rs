@@ -1,4 +1,6 @@
-//! A GET of JSON from a server that the user names, with the connections and time limits that providers get.
+//! A GET of JSON from a server that the user names, with the connections that providers get.
+
+use std::time::Duration;
 
 use actix_http::{Method, header::HeaderMap};
 use secrecy::{ExposeSecret, SecretString};
@@ -6,12 +8,15 @@ use serde_json::Value;
 
 use crate::{
     Config, ConfigError, ProviderConfig,
+    clock::timeout,
     config::Settings,
     store::MemoryBudget,
     upstream::{Client, Connector, Destination, RootCertificates},
 };
 
 const MAX_REPLY_SIZE: usize = 64 << 20;
+/// Somebody is waiting at a terminal.
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct Server(Client);
 
@@ -29,8 +34,9 @@ impl Server {
     /// The JSON at `path` below its URL, or else why none came.
     pub async fn get(&self, path: &str) -> Result<Value, String> {
         let to = Destination::Path(Method::GET, path.into());
-        let body = self.0.pass_through(to, &HeaderMap::new(), &[], MemoryBudget::new(MAX_REPLY_SIZE).permit()).await;
-        let body = body.map_err(|failure| failure.what.to_string())?;
+        let memory = MemoryBudget::new(MAX_REPLY_SIZE).permit();
+        let body = timeout(TIMEOUT, self.0.pass_through(to, &HeaderMap::new(), &[], memory)).await;
+        let body = body.ok_or("it did not answer in time")?.map_err(|failure| failure.what.to_string())?;
         serde_json::from_slice(&body).map_err(|_| "its answer is not JSON".into())
     }
 }
