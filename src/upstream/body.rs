@@ -1,21 +1,14 @@
-//! Bodies on their way out and in.
+//! A response's body, in chunks or whole.
 
-use std::{
-    convert::Infallible,
-    io::Write,
-    pin::Pin,
-    rc::Rc,
-    task::{Context, Poll},
-};
+use std::{io::Write, rc::Rc};
 
 use actix_http::{
-    body::{BodySize, MessageBody},
     error::PayloadError,
     header::{self, HeaderMap},
 };
 use bytes::Bytes;
 use flate2::write::GzDecoder;
-use futures_util::{Stream, StreamExt, stream::LocalBoxStream};
+use futures_util::{Stream, StreamExt, future::poll_immediate, stream::LocalBoxStream};
 use tokio::sync::Notify;
 
 use crate::{
@@ -23,56 +16,10 @@ use crate::{
     types::Failure,
 };
 
-/// awc copies each slice into a buffer that lives as long as the response.
-const UPLOAD_SLICE: usize = 128 << 10;
-/// awc gathers pieces of up to this size in its own buffer, but writes after each one that fills it.
-const SMALL_PIECE: usize = 1 << 10;
+/// A chunk is joined with those behind it until it has this size.
+const MAX_BURST_SIZE: usize = 4 << 10;
 /// Gzip can grow a thousandfold, so it is unpacked in steps between which limits are checked.
 const GZIP_STEP: usize = 4 << 10;
-
-/// A request body of known length, sent from the pieces that it is made of.
-pub(super) struct Upload {
-    /// Last piece first.
-    pieces: Vec<Bytes>,
-}
-
-impl Upload {
-    pub fn new(pieces: &[Bytes]) -> Self {
-        Self { pieces: pieces.iter().rev().cloned().collect() }
-    }
-
-    fn next_slice(&mut self) -> Option<Bytes> {
-        let mut piece = self.pieces.pop()?;
-        if piece.len() > UPLOAD_SLICE {
-            self.pieces.push(piece.split_off(UPLOAD_SLICE));
-            return Some(piece);
-        }
-        // A copy costs less than a further write for the few bytes that follow an edit.
-        let mut size = piece.len();
-        let fits = |next: &&Bytes| {
-            size += next.len();
-            size <= UPLOAD_SLICE
-        };
-        let following = self.pieces.iter().rev().take_while(fits).count();
-        if piece.len() <= SMALL_PIECE || following == 0 {
-            return Some(piece);
-        }
-        let following = self.pieces.drain(self.pieces.len() - following..).rev();
-        Some(Vec::from_iter([piece].into_iter().chain(following)).concat().into())
-    }
-}
-
-impl MessageBody for Upload {
-    type Error = Infallible;
-
-    fn size(&self) -> BodySize {
-        BodySize::Sized(self.pieces.iter().map(|piece| piece.len() as u64).sum())
-    }
-
-    fn poll_next(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Bytes, Infallible>>> {
-        Poll::Ready(self.next_slice().map(Ok))
-    }
-}
 
 /// The chunks, as server-sent events if they are in AWS's framing.
 #[cfg_attr(not(feature = "aws"), expect(unused_variables, reason = "only AWS has a framing of its own"))]
@@ -97,6 +44,8 @@ pub(super) struct Body {
     gzip: Option<Box<(GzDecoder<Vec<u8>>, Bytes)>>,
     /// Is told of the end, at which the connection returns to the pool.
     on_end: Option<Rc<Notify>>,
+    /// It came behind a burst, and is the next result.
+    failure: Option<Box<Failure>>,
 }
 
 impl Body {
@@ -111,6 +60,7 @@ impl Body {
             chunks: Some(unframed(chunks, headers)),
             gzip: is_gzip.then(|| Box::new((GzDecoder::new(Vec::new()), Bytes::new()))),
             on_end,
+            failure: None,
         }
     }
 
@@ -119,11 +69,14 @@ impl Body {
     }
 
     pub fn of_chunks(chunks: impl Stream<Item = Bytes> + 'static) -> Self {
-        Self { chunks: Some(chunks.map(Ok).boxed_local()), gzip: None, on_end: None }
+        Self { chunks: Some(chunks.map(Ok).boxed_local()), gzip: None, on_end: None, failure: None }
     }
 
     /// The next chunk, which may be empty. Cancelling loses nothing.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
+        if let Some(failure) = self.failure.take() {
+            return Err(*failure);
+        }
         if let Some((decoder, packed)) = self.gzip.as_deref_mut().filter(|(_, packed)| !packed.is_empty()) {
             let step = packed.split_to(packed.len().min(GZIP_STEP));
             decoder
@@ -149,6 +102,21 @@ impl Body {
         }
     }
 
+    /// The next chunk together with those that have already come behind it, since a provider sends one for each event.
+    /// Cancelling loses nothing.
+    pub async fn next_burst(&mut self) -> Result<Option<Bytes>, Failure> {
+        let Some(first) = self.next().await? else { return Ok(None) };
+        let mut rest = Vec::new();
+        while first.len() + rest.len() < MAX_BURST_SIZE && self.failure.is_none() {
+            match poll_immediate(self.next()).await {
+                Some(Ok(Some(chunk))) => rest.extend_from_slice(&chunk),
+                Some(Err(failure)) => self.failure = Some(failure.into()),
+                Some(Ok(None)) | None => break,
+            }
+        }
+        Ok(Some(if rest.is_empty() { first } else { [&first, &*rest].concat().into() }))
+    }
+
     /// All of it. A body that comes in one chunk is not copied.
     pub async fn whole(&mut self, limit: usize, memory: &mut MemoryPermit) -> Result<Bytes, Failure> {
         let first = self.next().await?.unwrap_or_default();
@@ -166,20 +134,5 @@ impl Body {
             whole.extend_from_slice(&chunk);
         }
         Ok(if whole.is_empty() { first } else { whole.into() })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_upload_keeps_its_bytes_and_sends_a_short_tail_with_the_piece_before() {
-        let sizes = [10, UPLOAD_SLICE + 5000, 20, 30];
-        let pieces: Vec<Bytes> = (0..).zip(sizes).map(|(byte, size)| vec![byte; size].into()).collect();
-        let mut upload = Upload::new(&pieces);
-        let slices: Vec<_> = std::iter::from_fn(|| upload.next_slice()).collect();
-        assert_eq!(slices.concat(), pieces.concat());
-        assert_eq!(Vec::from_iter(slices.iter().map(Bytes::len)), [10, UPLOAD_SLICE, 5050]);
     }
 }

@@ -22,10 +22,11 @@ use tokio::sync::Notify;
 use super::{
     Connector,
     authorization::authorize,
-    body::{Body, Upload},
+    body::Body,
     connector::{ConnectionFreed, is_our_shortage},
     custom,
     socket::Stale,
+    upload::{self, NoChunking},
 };
 use crate::{
     blocking,
@@ -185,12 +186,12 @@ impl Client {
         let mut may_resend = idempotency == Idempotency::Repeatable;
         loop {
             let (request, redactor) = self.prepared(to)?;
-            let sending = match (request.get_method() == Method::POST, headers.is_empty()) {
-                (false, _) => request.extra_headers(HeaderMap::clone(&headers)).send(),
-                (true, true) => request.send_body(Upload::new(body)),
-                (true, false) => request.extra_headers(HeaderMap::clone(&headers)).send_body(Upload::new(body)),
+            let result = if request.get_method() == Method::POST {
+                upload::send(&request, &headers, body).await
+            } else {
+                request.extra_headers(HeaderMap::clone(&headers)).send().await
             };
-            match sending.await {
+            match result {
                 Ok(mut head) => {
                     let body = Body::new(head.take_payload(), head.headers(), self.freed.clone());
                     return Ok(Response { body, head: Some(head), redactor: hook_redactor.unwrap_or(redactor) });
@@ -300,7 +301,7 @@ fn connect(connector: Arc<Connector>, freed: Option<Rc<Notify>>) -> awc::Client 
     let connector = awc::Connector::new().connector(dial).limit(0).timeout(Duration::from_hours(24));
     let connector = connector.conn_keep_alive(IDLE_TTL).conn_lifetime(CONNECTION_TTL);
     // A redirect would carry the key to another host. Timeouts are the call's own.
-    awc::Client::builder().connector(connector).disable_redirects().disable_timeout().finish()
+    awc::Client::builder().connector(connector).disable_redirects().disable_timeout().wrap(NoChunking(())).finish()
 }
 
 fn has_cause<E: std::error::Error + 'static>(error: &SendRequestError) -> bool {

@@ -13,6 +13,7 @@ mod resolver;
 mod socket;
 mod stream;
 mod tls;
+mod upload;
 
 pub(crate) use attempt::{FirstResponse, Forwarded, ResponseMeta, Role, UpstreamRequest, answer_options};
 pub(crate) use client::{Client, Destination};

@@ -60,9 +60,11 @@ impl UpstreamStream {
         Ok(FirstResponse::Stream(self))
     }
 
-    /// Reads one chunk into `ready`. Cancelling loses nothing.
+    /// Reads what comes next into `ready`. Cancelling loses nothing.
     pub async fn advance(&mut self) -> Result<(), Failure> {
-        let broke = match self.body.next().await {
+        // Until the first content, each chunk is judged alone.
+        let next = if self.reader.has_begun() { self.body.next_burst().await } else { self.body.next().await };
+        let broke = match next {
             Ok(Some(chunk)) => return self.read(chunk),
             // Some servers leave out the blank line after their last event.
             Ok(None) if self.reader.has_unfinished_event() => {
