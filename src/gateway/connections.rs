@@ -1,8 +1,10 @@
 //! Keeps callers' connections from taking the descriptors that calls need, and from being held for ever.
 
-use std::{any::Any, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use actix_web::dev::Extensions;
+use tokio::net::TcpStream;
+
+use super::socket::CallerSocket;
 
 /// Descriptors for listeners, threads, files and Redis.
 const SET_ASIDE: usize = 32;
@@ -35,12 +37,11 @@ impl Connections {
         Arc::strong_count(&self.count) > self.descriptors / 2
     }
 
-    pub fn admit(&self, connection: &dyn Any, kept: &mut Extensions) {
-        kept.insert(self.count.clone());
+    pub fn admit(&self, tcp: TcpStream) -> CallerSocket {
+        let _ = tcp.set_nodelay(true);
         // actix-web would wait for ever on a caller who neither reads nor closes.
         #[cfg(target_os = "linux")]
-        if let Some(socket) = connection.downcast_ref::<tokio::net::TcpStream>() {
-            let _ = socket2::SockRef::from(socket).set_tcp_user_timeout(Some(self.idle.saturating_add(LAST_CHANCE)));
-        }
+        let _ = socket2::SockRef::from(&tcp).set_tcp_user_timeout(Some(self.idle.saturating_add(LAST_CHANCE)));
+        CallerSocket::new(tcp, self.count.clone())
     }
 }

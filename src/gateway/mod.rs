@@ -12,8 +12,10 @@ mod keep_alive;
 mod page;
 mod respond;
 mod routes;
+mod server;
 #[cfg(feature = "tower")]
 mod service;
+mod socket;
 
 use std::{
     fmt, io,
@@ -22,7 +24,6 @@ use std::{
     time::Duration,
 };
 
-use actix_web::{App, HttpServer, dev::Server, middleware::NormalizePath};
 use tokio::sync::Notify;
 
 pub(crate) use self::demo::Demo;
@@ -30,13 +31,6 @@ pub(crate) use self::demo::Demo;
 pub use self::service::{Service, ServiceBody};
 use self::{auth::Auth, connections::Connections, routes::Worker};
 use crate::{Config, ConfigError, Understudy, store::lock};
-
-/// Longer than the pools of SDKs and load balancers keep a connection, so that we are not the ones to close it.
-const KEEP_ALIVE: Duration = Duration::from_secs(120);
-/// What a few reads from a provider bring leaves in one write.
-const WRITE_BUFFER: usize = 64 << 10;
-/// Seconds for finished answers to leave our buffers once the actors have stopped.
-const FLUSH_SECONDS: u64 = 5;
 
 /// Why a gateway did not start.
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +48,7 @@ pub enum GatewayError {
 pub struct Gateway {
     address: SocketAddr,
     system: Understudy,
-    server: actix_web::dev::ServerHandle,
+    server: actix_server::ServerHandle,
 }
 
 type Launch = Box<dyn FnOnce(usize) -> Understudy + Send>;
@@ -93,39 +87,24 @@ impl Gateway {
 
         let for_workers = launcher.clone();
         let seen_by_workers = connections.clone();
-        let app = move || {
+        let start_worker = move || {
             let launched_here = for_workers.launch().map(Understudy::router);
-            let worker = std::rc::Rc::new(Worker {
+            Worker {
                 router: launched_here.unwrap_or_else(|| for_workers.system.wait().worker_router()),
                 auth: auth.clone(),
                 connections: seen_by_workers.clone(),
                 max_body: settings.max_body,
                 memory: Default::default(),
                 demo: demo.clone(),
-            });
-            App::new().wrap(NormalizePath::trim()).configure(|app| routes::configure(&worker, app))
+            }
         };
-        let server = HttpServer::new(app)
-            .workers(workers)
-            .max_connections((connections.max() / workers).max(1))
-            .on_connect(move |connection, kept| connections.admit(connection, kept))
-            .backlog(4096)
-            .keep_alive(KEEP_ALIVE)
-            .tcp_nodelay(true)
-            .h1_write_buffer_size(WRITE_BUFFER)
-            // Otherwise a client's disconnect would not cancel its upstream call.
-            .h1_allow_half_closed(false)
-            .shutdown_timeout(FLUSH_SECONDS)
-            .disable_signals()
-            .bind(settings.listen)
+        let (server, address) = server::bind(settings.listen, workers, connections, start_worker)
             .map_err(|error| GatewayError::Listen(settings.listen, error))?;
-        let address = server.addrs().first().copied().unwrap_or(settings.listen);
 
         // A lone worker hosts every actor, so that no message crosses a thread. Several share this thread's.
         if workers > 1 {
             launcher.launch();
         }
-        let server: Server = server.run();
         let handle = server.handle();
         let running = actix_rt::spawn(server);
         tokio::select! {
