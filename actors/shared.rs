@@ -1,5 +1,6 @@
 //! The little state that all threads share. Everything else belongs to one actor.
 
+use core::fmt::NumBuffer;
 use std::sync::{
     Arc, Mutex,
     atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
@@ -37,7 +38,7 @@ pub(super) struct Shared {
     routers: Mutex<Vec<WeakAddr<Router>>>,
     rng: Mutex<SmallRng>,
     /// Begins the ids that we give requests, so that they differ between processes.
-    pub id_prefix: String,
+    id_prefix: String,
     serial: AtomicU64,
     running: AtomicU64,
     is_stopping: AtomicBool,
@@ -98,6 +99,11 @@ impl Shared {
     /// A number that has not been given out before, and is larger than all that have.
     pub fn next_serial(&self) -> u64 {
         self.serial.fetch_add(1, SeqCst)
+    }
+
+    /// The id of a request whose caller gave it none.
+    pub fn request_id(&self, serial: u64) -> String {
+        [&self.id_prefix, serial.format_into(&mut NumBuffer::new())].concat()
     }
 
     /// Counts a request as running, unless a shutdown has begun.

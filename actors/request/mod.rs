@@ -93,15 +93,16 @@ impl RequestTask {
         plan: Plan,
         memory: MemoryPermit,
         running: RunningRequest,
-    ) -> Self {
+    ) -> Box<Self> {
         let mut trace = RequestTrace::new(&request, info, &context, running);
         trace.on_candidates(plan.candidates());
-        Self { failover: FailoverLoop::new(context, request, plan, trace), cache: CacheAccess::default(), memory }
+        let failover = FailoverLoop::new(context, request, plan, trace);
+        Box::new(Self { failover, cache: CacheAccess::default(), memory })
     }
 
     /// Runs `answer` as a task of its own. A panic in it costs this request only.
     pub fn spawn<T: 'static>(
-        mut self,
+        mut self: Box<Self>,
         first_step: Step,
         answer: impl AsyncFnOnce(&mut Self, Step, &mut Caller<T>) + 'static,
     ) -> Deferred<Result<T, Error>> {

@@ -186,11 +186,11 @@ impl Router {
         mut message: Complete,
         form: ReplyForm,
         info: &mut RequestInfo,
-    ) -> Result<(RequestTask, Step), Error> {
+    ) -> Result<(Box<RequestTask>, Step), Error> {
         let router = self.context.clone();
         let config = &router.table.settings.config;
         let serial = router.shared.next_serial();
-        info.id = message.options.request_id().map_or_else(|| format!("{}{serial}", router.shared.id_prefix), one_line);
+        info.id = message.options.request_id().map_or_else(|| router.shared.request_id(serial), one_line);
         info.tags = std::mem::take(&mut message.options.tags);
         let running = router.shared.begin_request()?;
         let (mut request, options) = message.into_parts(form)?;

@@ -40,7 +40,7 @@ pub struct Complete {
     /// The JSON that the rest is added to.
     base: Bytes,
     /// The request, once it has been parsed.
-    parsed: Option<Request>,
+    parsed: Option<Box<Request>>,
     draft: Option<Box<Draft>>,
     is_compaction: bool,
     pub(crate) options: Options,
@@ -214,7 +214,7 @@ impl Complete {
     #[cfg(feature = "gateway")]
     pub(crate) fn parse(api: Api, body: Bytes) -> (Self, ReplyForm) {
         // A mistake is left for the Router to find, so that status and the log count it.
-        let parsed = Request::parse(api, body.clone()).ok();
+        let parsed = Request::parse(api, body.clone()).ok().map(Box::new);
         let is_stream = api != Api::Embeddings && parsed.as_ref().is_some_and(|request| request.is_stream);
         let form = if is_stream { ReplyForm::Stream } else { ReplyForm::Plain };
         let options = Options { is_passed_on: true, ..Options::default() };
@@ -238,7 +238,7 @@ impl Complete {
             api: request.api,
             base,
             is_compaction: request.is_compaction,
-            parsed: Some(request),
+            parsed: Some(request.into()),
             draft: None,
             options,
         })
@@ -247,7 +247,7 @@ impl Complete {
     pub(crate) fn into_parts(self, form: ReplyForm) -> Result<(Request, Options), Error> {
         let mut request = match (self.draft, self.parsed) {
             (Some(draft), _) => Request::parse(self.api, draft.added_to(self.api, self.base, form)?)?,
-            (None, Some(request)) => request,
+            (None, Some(request)) => *request,
             (None, None) => Request::parse(self.api, self.base)?,
         };
         if self.is_compaction && (self.api != Api::Responses || form == ReplyForm::Stream) {

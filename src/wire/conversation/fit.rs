@@ -84,7 +84,8 @@ impl Conversation<'_> {
         // For each id that the caller used: the calls that await a result, with their new id and their turn.
         let mut unanswered: HashMap<String, Vec<(String, usize)>> = HashMap::new();
         let mut results: Vec<Vec<Part>> = self.turns.iter().map(|_| Vec::new()).collect();
-        for (index, turn) in self.turns.iter_mut().enumerate() {
+        let is_tool_use = |part: &Part| matches!(part, Part::Call(_) | Part::Result(_));
+        for (index, turn) in self.turns.iter_mut().enumerate().filter(|(_, turn)| turn.parts.iter().any(is_tool_use)) {
             for part in std::mem::take(&mut turn.parts) {
                 match part {
                     Part::Call(mut call) => {

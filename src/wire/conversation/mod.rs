@@ -177,9 +177,15 @@ impl<'a> Conversation<'a> {
         }
     }
 
+    /// The same for several parts.
     pub fn extend(&mut self, role: Role, parts: impl IntoIterator<Item = Part<'a>>) {
-        for part in parts {
-            self.push(role, part);
+        match self.turns.last_mut() {
+            Some(turn) if turn.role == role => turn.parts.extend(parts),
+            _ => {
+                // A `Vec` is taken over as it is.
+                let parts = Vec::from_iter(parts);
+                self.turns.extend((!parts.is_empty()).then_some(Turn { role, parts }));
+            }
         }
     }
 

@@ -45,6 +45,10 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Bounded<T> {
             if self.len() == MAX_ITEMS {
                 return Err(Error::invalid_length(MAX_ITEMS + 1, &self));
             }
+            // Most lists have one item.
+            if self.is_empty() {
+                self.0.reserve_exact(1);
+            }
             self.0.push(item);
         }
         Ok(self)

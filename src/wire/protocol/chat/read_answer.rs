@@ -102,8 +102,8 @@ impl<'a> Completion<'a> {
         self.choices().iter().filter_map(Choice::message).flat_map(Message::pieces)
     }
 
-    fn slots(&self) -> Slots<'a> {
-        let is_plain = self.billing().is_none() && self.choices().iter().all(|choice| choice.finish().is_none());
+    fn slots(&self, billing: Option<&Billing>) -> Slots<'a> {
+        let is_plain = billing.is_none() && self.choices().iter().all(|choice| choice.finish().is_none());
         let mut pieces = self.pieces();
         let only = pieces.next().filter(|_| is_plain && pieces.next().is_none());
         [only.filter(is_string), self.obfuscation.filter(is_string), None]
@@ -149,6 +149,7 @@ pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
     let length = |piece: &RawValue| piece.get().len() - 2;
     let content = completion.pieces().map(length).sum();
     let reasoning: usize = choices.iter().filter_map(Choice::message).flat_map(Message::reasoning).map(length).sum();
+    let billing = completion.billing();
     Ok(Summary {
         content,
         is_reasoning: reasoning > 0 && reasoning == content,
@@ -159,8 +160,8 @@ pub(crate) fn summarize(data: &[u8]) -> serde_json::Result<Summary<'_>> {
         has_unknown_finish: choices.iter().filter_map(Choice::finish).any(|reason| finish_reason(reason).is_none()),
         is_reply: choices.iter().any(|choice| choice.message.is_some() || choice.finish().is_some()),
         is_only_usage: choices.is_empty() && completion.usage.is_some(),
-        billing: completion.billing(),
-        slots: completion.slots(),
+        slots: completion.slots(billing.as_ref()),
+        billing,
         ..Summary::default()
     })
 }
@@ -226,8 +227,9 @@ impl Decoder {
             choice.message().into_iter().try_for_each(|message| self.message(message, out))?;
             out.extend(choice.finish().map(|reason| Delta::Finish(self.finish_reason(reason))));
         }
-        out.extend(completion.billing().map(|billing| Delta::Usage(billing.usage)));
-        Ok(completion.slots())
+        let billing = completion.billing();
+        out.extend(billing.map(|billing| Delta::Usage(billing.usage)));
+        Ok(completion.slots(billing.as_ref()))
     }
 
     fn message(&mut self, message: &Message, out: &mut impl Extend<Delta>) -> serde_json::Result<()> {
