@@ -136,3 +136,21 @@ impl Body {
         Ok(if whole.is_empty() { first } else { whole.into() })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::stream;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_burst_is_bounded_and_comes_before_the_failure_behind_it() {
+        let half = Bytes::from(vec![0; MAX_BURST_SIZE / 2]);
+        let chunks = stream::repeat(half).take(3).map(Ok).chain(stream::iter([Err(PayloadError::Incomplete(None))]));
+        let mut body = Body::new(chunks, &HeaderMap::new(), None);
+        for size in [MAX_BURST_SIZE, MAX_BURST_SIZE / 2] {
+            assert_eq!(body.next_burst().await.unwrap().unwrap().len(), size);
+        }
+        assert!(body.next_burst().await.is_err());
+    }
+}

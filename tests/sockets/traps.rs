@@ -1,6 +1,7 @@
 //! What awc would do to us if left at its defaults.
 
-use understudy::{ErrorKind, testing::Behaviour};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use understudy::{ErrorKind, ProviderConfig, testing::Behaviour};
 
 use super::*;
 
@@ -24,6 +25,47 @@ async fn an_interim_response_never_hands_one_caller_anothers_answer() {
         pair.primary.script([first, Behaviour::answer("second")]);
         assert_eq!([ask(&router).await.text(), ask(&router).await.text()], ["first", "second"]);
     }
+}
+
+#[actix_rt::test]
+async fn bodies_of_any_size_arrive_whole_and_each_with_its_own_head() {
+    let pair = Pair::new();
+    let router = pair.router();
+    let prompts = [100, 7000, 7200, 70_000, 6 << 20].map(|size| format!("{size:09} ").repeat(size / 10));
+    for _ in 0..2 {
+        let asking =
+            prompts.iter().map(|prompt| router.send(Complete::new("chat").user(prompt).request_id(&prompt[..9])));
+        for reply in futures_util::future::join_all(asking).await {
+            assert_eq!(verdicts(reply.unwrap().unwrap().attempts()), "primary:success");
+        }
+    }
+    let received = pair.primary.requests();
+    assert_eq!(received.len(), 2 * prompts.len());
+    for request in received {
+        let sent = prompts.iter().find(|prompt| request.header("x-request-id") == Some(&prompt[..9])).unwrap();
+        assert!(request.json()["messages"][0]["content"] == **sent);
+        assert_eq!(request.header("transfer-encoding"), None);
+    }
+}
+
+#[actix_rt::test]
+async fn a_refusal_during_an_upload_is_read_though_the_provider_takes_no_more() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let provider = ProviderConfig::new("only", format!("http://{}", listener.local_addr().unwrap())).model("chat", "m");
+    let router = Understudy::start(Config::new().provider(provider)).unwrap().router();
+    actix_rt::spawn(async move {
+        let mut unread = Vec::new();
+        while let Ok((mut socket, _)) = listener.accept().await {
+            socket.read_u8().await.unwrap();
+            socket
+                .write_all(b"HTTP/1.1 413 Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
+                .await
+                .unwrap();
+            unread.push(socket);
+        }
+    });
+    let error = router.send(Complete::new("chat").user("x".repeat(16 << 20))).await.unwrap().unwrap_err();
+    assert_eq!(error.attempts()[0].status, Some(413));
 }
 
 #[actix_rt::test]

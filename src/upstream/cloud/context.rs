@@ -24,14 +24,8 @@ pub(super) fn new(
     provider: &ProviderSettings,
     roots: &RootCertificates,
 ) -> Result<Context, ConfigError> {
-    let given = cloud.variables.iter().map(|(name, value)| (name.clone(), value.expose_secret().to_owned()));
     let set = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    let mut envs: HashMap<_, _> = given.chain(set).filter(|(_, value)| !value.trim().is_empty()).collect();
-    // A profile that the settings name must not give way to a pod's own role.
-    if cloud.profile.is_some() {
-        envs.remove("AWS_ROLE_ARN");
-        envs.remove("AWS_WEB_IDENTITY_TOKEN_FILE");
-    }
+    let envs = variables(cloud, set);
     let tls = roots.client_config(&provider.extra_roots, &format!("provider `{}`", provider.name))?;
     let client = http_client(tls, &envs).map_err(|_| ConfigError::new("", "`HTTPS_PROXY` is not a proxy's address"))?;
     Ok(Context::new()
@@ -41,6 +35,18 @@ pub(super) fn new(
         .with_sleep(TokioSleep)
         .with_http_send(TokenClient(client))
         .with_crypto(AwsLc))
+}
+
+/// The variables that credentials are looked for in: those of the settings, and those that are `set` in the process.
+fn variables(cloud: &CloudSettings, set: impl Iterator<Item = (String, String)>) -> HashMap<String, String> {
+    let given = cloud.variables.iter().map(|(name, value)| (name.clone(), value.expose_secret().to_owned()));
+    let mut envs: HashMap<_, _> = given.chain(set).filter(|(_, value)| !value.trim().is_empty()).collect();
+    // A profile that the settings name must not give way to a pod's own role.
+    if cloud.profile.is_some() {
+        envs.remove("AWS_ROLE_ARN");
+        envs.remove("AWS_WEB_IDENTITY_TOKEN_FILE");
+    }
+    envs
 }
 
 /// Only HTTPS goes through a proxy: plain HTTP is for metadata addresses, which belong to this machine.
@@ -75,5 +81,26 @@ impl HttpSend for TokenClient {
         };
         let failed = |error: reqwest::Error| Error::unexpected("no answer came").with_source(error.without_url());
         exchange.await.map_err(failed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Cloud;
+
+    #[test]
+    fn a_named_profile_does_not_give_way_to_a_pods_role() {
+        let has_role = |profile: Option<&str>| {
+            let cloud = CloudSettings {
+                cloud: Cloud::Aws,
+                region: "us-east-1".into(),
+                profile: profile.map(Into::into),
+                uses_instance_metadata: false,
+                variables: Default::default(),
+            };
+            variables(&cloud, [("AWS_ROLE_ARN".into(), "role".into())].into_iter()).contains_key("AWS_ROLE_ARN")
+        };
+        assert!(has_role(None) && !has_role(Some("own")));
     }
 }
