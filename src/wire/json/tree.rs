@@ -87,9 +87,11 @@ pub(crate) struct Node<'a> {
 impl<'a> Node<'a> {
     /// The field `name`, which is absent if it is null. Of a repeated field the last counts, as it does for providers.
     pub fn get(self, name: &str) -> Self {
-        let is_named = |field: &str| field == name || (self.tree.has_escaped_names && unescape(field) == name);
-        let found = self.fields().filter(|(field, _)| is_named(field)).last();
-        Self { entry: found.and_then(|(_, node)| node.entry), ..self }
+        let is_named = |child: &Self| match child.name() {
+            Some(field) => field == name || (self.tree.has_escaped_names && unescape(field) == name),
+            None => false,
+        };
+        Self { entry: self.children().filter(is_named).last().and_then(|found| found.entry), ..self }
     }
 
     /// This node, or `other` if it is absent.
@@ -108,7 +110,8 @@ impl<'a> Node<'a> {
 
     /// A string's contents, still escaped.
     pub fn string(self) -> Option<&'a str> {
-        self.source().strip_circumfix('"', '"')
+        let source = self.source();
+        source.starts_with('"').then(|| &source[1..source.len() - 1])
     }
 
     /// The same, or empty if it is not a string.
@@ -149,7 +152,7 @@ impl<'a> Node<'a> {
 
     /// An object's fields with their escaped names. Anything else has none.
     pub fn fields(self) -> impl Iterator<Item = (&'a str, Self)> + Clone {
-        self.children().map_while(|child| Some((child.quoted_name().strip_circumfix('"', '"')?, child)))
+        self.children().map_while(|child| Some((child.name()?, child)))
     }
 
     pub fn children(self) -> impl Iterator<Item = Self> + Clone {
@@ -163,8 +166,10 @@ impl<'a> Node<'a> {
         self.entry.map_or("", |entry| self.tree.slice(entry.span))
     }
 
-    pub(super) fn quoted_name(self) -> &'a str {
-        self.entry.map_or("", |entry| self.tree.slice(entry.name))
+    /// Its escaped name, if it is a field.
+    fn name(self) -> Option<&'a str> {
+        let quoted = self.entry?.name;
+        (quoted.end > quoted.start).then(|| self.tree.slice((quoted.start + 1..quoted.end - 1).into()))
     }
 
     /// Where it is in the text. No two values start at the same place.

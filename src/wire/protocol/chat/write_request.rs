@@ -4,7 +4,7 @@ use super::{PLACEHOLDER_SIGNATURE, extra_content};
 use crate::{
     config::Reasoning,
     wire::{
-        conversation::{Call, Conversation, Effort, Format, Part, Role, Source, Tool, ToolChoice, Turn},
+        conversation::{Conversation, Effort, Format, Part, Role, Source, Tool, ToolChoice, Turn},
         json::{Writer, escape},
         outgoing::{Profile, Unsupported, unsupported},
         protocol::{BLANK_LINE, file_name, write_arguments, write_result_text, write_schema_format},
@@ -80,21 +80,18 @@ fn write_tool(tool: &Tool, out: &mut Writer) {
 }
 
 fn write_turn(turn: &Turn, target: &Profile, out: &mut Writer) {
-    let mut content = Vec::new();
-    let mut calls = Vec::new();
     for part in &turn.parts {
-        match part {
-            Part::Result(result) => out.object(|out| {
+        if let Part::Result(result) = part {
+            out.object(|out| {
                 out.key("role").escaped("tool");
                 out.key("tool_call_id").escaped(&result.call_id);
                 write_result_text(result, out.key("content"));
-            }),
-            Part::Text(_) | Part::Image(_) | Part::File { .. } => content.push(part),
-            Part::Call(call) => calls.push(call),
-            Part::Reasoning(_) | Part::State(_) | Part::CacheBreakpoint(_) => {}
+            });
         }
     }
-    if content.is_empty() && calls.is_empty() {
+    let content = turn.parts.iter().filter(|part| matches!(part, Part::Text(_) | Part::Image(_) | Part::File { .. }));
+    let has_calls = turn.parts.iter().any(|part| matches!(part, Part::Call(_)));
+    if content.clone().next().is_none() && !has_calls {
         return;
     }
     out.object(|out| {
@@ -103,20 +100,20 @@ fn write_turn(turn: &Turn, target: &Profile, out: &mut Writer) {
             Role::User => "user",
             Role::Assistant => "assistant",
         });
-        write_content(&content, out.key("content"));
-        if !calls.is_empty() {
-            write_calls(&calls, turn, target, out);
+        write_content(content, out.key("content"));
+        if has_calls {
+            write_calls(turn, target, out);
         }
     });
 }
 
-fn write_content(parts: &[&Part], out: &mut Writer) {
-    if parts.is_empty() {
+fn write_content<'a>(parts: impl Iterator<Item = &'a Part<'a>> + Clone, out: &mut Writer) {
+    if parts.clone().next().is_none() {
         out.raw("null");
-    } else if parts.iter().all(|part| part.as_text().is_some()) {
-        out.joined(parts.iter().filter_map(|part| part.as_text()), BLANK_LINE);
+    } else if parts.clone().all(|part| part.as_text().is_some()) {
+        out.joined(parts.filter_map(Part::as_text), BLANK_LINE);
     } else {
-        out.array(|out| parts.iter().for_each(|part| write_part(part, out)));
+        out.array(|out| parts.for_each(|part| write_part(part, out)));
     }
 }
 
@@ -137,7 +134,7 @@ fn write_part(part: &Part, out: &mut Writer) {
 }
 
 /// The calls of `turn`, with the reasoning or the signature that some vendors demand beside them.
-fn write_calls(calls: &[&Call], turn: &Turn, target: &Profile, out: &mut Writer) {
+fn write_calls(turn: &Turn, target: &Profile, out: &mut Writer) {
     let mut reasoning = Vec::new();
     let mut signature = None;
     for part in &turn.parts {
@@ -156,7 +153,8 @@ fn write_calls(calls: &[&Call], turn: &Turn, target: &Profile, out: &mut Writer)
     // Only the first of parallel calls is signed.
     let mut extra = signature.as_deref().or(placeholder).map(extra_content);
     out.key("tool_calls").array(|out| {
-        for call in calls {
+        for part in &turn.parts {
+            let Part::Call(call) = part else { continue };
             out.typed("function", |out| {
                 out.key("id").escaped(&call.id);
                 out.key("function").object(|out| {
