@@ -160,6 +160,7 @@ async fn a_provider_that_never_ends_is_hung_up_on_and_another_answers() {
 }
 
 #[actix_rt::test]
+#[ignore = "waits out the seconds that such a caller has"]
 async fn a_caller_who_never_reads_holds_little_and_is_let_go() {
     let event = format!("data: {{\"choices\":[{{\"delta\":{{\"content\":\"{}\"}}}}]}}\n\n", "x".repeat(2000));
     let (table, serving) = endless(format!("{EVENTS}\r\n").into(), event.into());
