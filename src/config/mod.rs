@@ -31,7 +31,7 @@ pub(crate) use key::KeySource;
 pub(crate) use presets::PRESETS;
 pub(crate) use presets::{Envelope, Feature, Preset, Reasoning, ResponsesSupport, ToolIds, TurnOrder};
 pub use provider::{Limits, OnLimit, ProviderConfig, ProviderTimeouts};
-pub(crate) use provider_settings::{Credentials, ProviderSettings};
+pub(crate) use provider_settings::{Credentials, ProviderSettings, belongs_to_http_client};
 pub(crate) use proxy::Proxy;
 pub use route::{RouteConfig, TargetConfig};
 pub(crate) use routes::{FieldChanges, Models, RouteMap, TargetSettings};

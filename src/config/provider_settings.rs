@@ -301,12 +301,17 @@ fn header((name, value): (&String, &String)) -> Result<(HeaderName, HeaderValue)
     {
         return Err(mistake("would put a key in the settings").fix(KEYS_STAY_OUT));
     }
-    if matches!(parsed.as_str(), "content-length" | "transfer-encoding" | "connection" | "expect" | "upgrade") {
+    if belongs_to_http_client(&parsed) {
         return Err(mistake("belongs to the HTTP client").fix("remove it"));
     }
     let mut value: HeaderValue = value.trim().parse().map_err(|_| mistake("has a control character in its value"))?;
     value.set_sensitive(true);
     Ok((parsed, value))
+}
+
+/// Whether the header frames the message or steers the connection.
+pub(crate) fn belongs_to_http_client(name: &HeaderName) -> bool {
+    matches!(name.as_str(), "content-length" | "transfer-encoding" | "connection" | "expect" | "upgrade")
 }
 
 fn extra_roots(provider: &ProviderConfig, config: &Config) -> Result<Vec<CertificateDer<'static>>, ConfigError> {

@@ -96,7 +96,7 @@ impl AuthHeaders {
         self.header(name, value)
     }
 
-    /// Adds a header whose value is no secret, such as a date.
+    /// Adds a header whose value is no secret, such as a date. The HTTP client's own, such as `Expect`, are left out.
     pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.headers.push((name.into(), value.into().into()));
         self

@@ -8,7 +8,7 @@ use secrecy::ExposeSecret;
 
 use crate::{
     clock::timeout,
-    config::ProviderSettings,
+    config::{ProviderSettings, belongs_to_http_client},
     types::{AuthRequest, Authorize, Delivery, Failure, Scope, Verdict, one_line},
     wire::Redactor,
 };
@@ -31,7 +31,9 @@ pub(super) async fn authorize(
         let name = HeaderName::try_from(name).ok();
         let value = HeaderValue::from_str(value.expose_secret().trim()).ok();
         let (name, value) = name.zip(value).ok_or_else(|| no_credentials("a header has a forbidden character"))?;
-        headers.insert(name, value);
+        if !belongs_to_http_client(&name) {
+            headers.insert(name, value);
+        }
     }
     Ok(Redactor::new(granted.secrets.iter().map(|secret| secret.expose_secret().trim())))
 }

@@ -10,11 +10,12 @@ async fn a_hook_sees_the_request_as_it_is_sent_and_its_secret_stays_out_of_error
     fake.respond_with(|call| Behaviour::error(400, &format!("bad {}", call.header("authorization").unwrap())));
     let hook = async |request: AuthRequest| {
         let seen = format!("{} {} {}", request.method, request.url, request.body.concat().len());
-        Ok(AuthHeaders::bearer(KEY).header("x-seen", seen))
+        Ok(AuthHeaders::bearer(KEY).header("x-seen", seen).header("expect", "100-continue"))
     };
     let error = start(Config::new().provider(fake.config().authorize(hook))).send(hello()).await.unwrap().unwrap_err();
     let call = &fake.requests()[0];
     assert_eq!(call.header("x-seen"), Some(&*format!("POST {}/chat/completions {}", fake.url(), call.body.len())));
+    assert_eq!(call.header("expect"), None, "it belongs to the HTTP client");
     assert!(error.to_string().contains("bad Bearer [redacted]"), "{error}");
 }
 
