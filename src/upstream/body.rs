@@ -44,8 +44,8 @@ pub(super) struct Body {
     gzip: Option<Box<(GzDecoder<Vec<u8>>, Bytes)>>,
     /// Is told of the end, at which the connection returns to the pool.
     on_end: Option<Rc<Notify>>,
-    /// It came behind a burst, and is the next result.
-    failure: Option<Box<Failure>>,
+    /// A failure that was found at the end of a burst. It is the next result.
+    deferred_failure: Option<Box<Failure>>,
 }
 
 impl Body {
@@ -60,7 +60,7 @@ impl Body {
             chunks: Some(unframed(chunks, headers)),
             gzip: is_gzip.then(|| Box::new((GzDecoder::new(Vec::new()), Bytes::new()))),
             on_end,
-            failure: None,
+            deferred_failure: None,
         }
     }
 
@@ -69,12 +69,12 @@ impl Body {
     }
 
     pub fn of_chunks(chunks: impl Stream<Item = Bytes> + 'static) -> Self {
-        Self { chunks: Some(chunks.map(Ok).boxed_local()), gzip: None, on_end: None, failure: None }
+        Self { chunks: Some(chunks.map(Ok).boxed_local()), gzip: None, on_end: None, deferred_failure: None }
     }
 
     /// The next chunk, which may be empty. Cancelling loses nothing.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
-        if let Some(failure) = self.failure.take() {
+        if let Some(failure) = self.deferred_failure.take() {
             return Err(*failure);
         }
         if let Some((decoder, packed)) = self.gzip.as_deref_mut().filter(|(_, packed)| !packed.is_empty()) {
@@ -107,10 +107,10 @@ impl Body {
     pub async fn next_burst(&mut self) -> Result<Option<Bytes>, Failure> {
         let Some(first) = self.next().await? else { return Ok(None) };
         let mut rest = Vec::new();
-        while first.len() + rest.len() < MAX_BURST_SIZE && self.failure.is_none() {
+        while first.len() + rest.len() < MAX_BURST_SIZE && self.deferred_failure.is_none() {
             match poll_immediate(self.next()).await {
                 Some(Ok(Some(chunk))) => rest.extend_from_slice(&chunk),
-                Some(Err(failure)) => self.failure = Some(failure.into()),
+                Some(Err(failure)) => self.deferred_failure = Some(failure.into()),
                 Some(Ok(None)) | None => break,
             }
         }

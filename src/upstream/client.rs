@@ -301,7 +301,7 @@ fn connect(connector: Arc<Connector>, freed: Option<Rc<Notify>>) -> awc::Client 
     let connector = awc::Connector::new().connector(dial).limit(0).timeout(Duration::from_hours(24));
     let connector = connector.conn_keep_alive(IDLE_TTL).conn_lifetime(CONNECTION_TTL);
     // A redirect would carry the key to another host. Timeouts are the call's own.
-    awc::Client::builder().connector(connector).disable_redirects().disable_timeout().wrap(NoChunking(())).finish()
+    awc::Client::builder().connector(connector).disable_redirects().disable_timeout().wrap(NoChunking).finish()
 }
 
 fn has_cause<E: std::error::Error + 'static>(error: &SendRequestError) -> bool {

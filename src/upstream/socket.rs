@@ -1,4 +1,5 @@
-//! A connection to a provider, which can tell whether it had gone stale in the pool or the provider has failed.
+//! A connection to a provider. It writes large request bodies, and tells a pooled connection that had gone stale from
+//! a provider that has failed.
 
 use std::{
     fmt, io,
@@ -27,21 +28,21 @@ pub(super) struct Stale;
 
 pub(super) struct Socket {
     io: Box<dyn Io>,
-    /// When the request began whose response has not.
+    /// When the current request began, until the first byte of its response.
     asked_at: Option<Instant>,
-    /// It has answered before, and not a byte since it was last asked.
-    may_be_stale: bool,
-    /// It follows the head that awc writes.
+    /// Only a connection that is being reused can be stale.
+    has_answered: bool,
+    /// The rest of the current request's body, if that is large.
     upload: Upload,
 }
 
 impl Socket {
     pub fn new(io: Box<dyn Io>) -> Self {
-        Self { io, asked_at: None, may_be_stale: false, upload: Upload::default() }
+        Self { io, asked_at: None, has_answered: false, upload: Upload::default() }
     }
 
     fn is_stale(&self) -> bool {
-        self.may_be_stale && self.was_asked_within(CROSSING)
+        self.has_answered && self.was_asked_within(CROSSING)
     }
 
     fn was_asked_within(&self, time: Duration) -> bool {
@@ -50,7 +51,7 @@ impl Socket {
 
     fn explain(&self, error: io::Error) -> io::Error {
         // No acknowledgement came for the request, so a NAT has dropped the connection while it was idle.
-        let is_dropped = self.may_be_stale
+        let is_dropped = self.has_answered
             && error.kind() == io::ErrorKind::TimedOut
             && self.was_asked_within(ACK_TIMEOUT + CROSSING);
         if self.is_stale() || is_dropped { io::Error::other(Stale) } else { error }
@@ -67,7 +68,7 @@ impl AsyncRead for Socket {
         }
         if buf.filled().len() > before {
             self.asked_at = None;
-            self.may_be_stale = true;
+            self.has_answered = true;
         } else if self.is_stale() {
             return Poll::Ready(Err(io::Error::other(Stale)));
         }

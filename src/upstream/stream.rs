@@ -55,15 +55,20 @@ impl UpstreamStream {
     pub async fn until_content(mut self: Box<Self>) -> Result<FirstResponse, Failure> {
         let before = self.reader.progress();
         while self.reader.progress() == before && !self.reader.is_complete() {
-            self.advance().await?;
+            // One chunk at a time, so that a failure which follows the content does not discard it.
+            let next = self.body.next().await;
+            self.on_next(next)?;
         }
         Ok(FirstResponse::Stream(self))
     }
 
     /// Reads what comes next into `ready`. Cancelling loses nothing.
     pub async fn advance(&mut self) -> Result<(), Failure> {
-        // Until the first content, each chunk is judged alone.
-        let next = if self.reader.has_begun() { self.body.next_burst().await } else { self.body.next().await };
+        let next = self.body.next_burst().await;
+        self.on_next(next)
+    }
+
+    fn on_next(&mut self, next: Result<Option<Bytes>, Failure>) -> Result<(), Failure> {
         let broke = match next {
             Ok(Some(chunk)) => return self.read(chunk),
             // Some servers leave out the blank line after their last event.

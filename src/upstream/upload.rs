@@ -7,7 +7,6 @@
 use std::{
     cell::Cell,
     collections::VecDeque,
-    convert::Infallible,
     io::{self, IoSlice},
     pin::Pin,
     rc::Rc,
@@ -64,30 +63,34 @@ struct Placeholder {
 }
 
 impl MessageBody for Placeholder {
-    type Error = Infallible;
+    type Error = io::Error;
 
     fn size(&self) -> BodySize {
         BodySize::Stream
     }
 
-    fn poll_next(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Bytes, Infallible>>> {
+    fn poll_next(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Bytes, io::Error>>> {
+        // A response that comes before the first write ends the scope. The error keeps awc from sending a bare head.
+        BODY.try_with(|_| ()).map_err(io::Error::other)?;
         // To a body that ends at once, awc would give the length 0.
         Poll::Ready(std::mem::take(&mut self.is_first_poll).then(|| Ok(Bytes::new())))
     }
 }
 
 /// Middleware that keeps awc from framing a [`Placeholder`] in chunks.
-pub(super) struct NoChunking<S = ()>(pub S);
+pub(super) struct NoChunking;
+
+pub(super) struct NoChunkingService<S>(S);
 
 impl<S: Service<ConnectRequest>> Transform<S, ConnectRequest> for NoChunking {
-    type Transform = NoChunking<S>;
+    type Transform = NoChunkingService<S>;
 
-    fn new_transform(self, service: S) -> NoChunking<S> {
-        NoChunking(service)
+    fn new_transform(self, service: S) -> Self::Transform {
+        NoChunkingService(service)
     }
 }
 
-impl<S: Service<ConnectRequest>> Service<ConnectRequest> for NoChunking<S> {
+impl<S: Service<ConnectRequest>> Service<ConnectRequest> for NoChunkingService<S> {
     type Response = S::Response;
     type Error = S::Error;
     type Future = S::Future;
