@@ -1,4 +1,4 @@
-//! The HTTP server. It is put together as actix-web's `HttpServer` would, which cannot take a socket of ours.
+//! The HTTP/1.1 server. It is built from actix-web's parts, since `HttpServer` cannot take a socket of ours.
 
 use std::{io, net::SocketAddr, rc::Rc, sync::Arc, time::Duration};
 
@@ -6,6 +6,7 @@ use actix_http::HttpService;
 use actix_server::Server;
 use actix_service::{IntoServiceFactory, ServiceFactoryExt, fn_service, map_config};
 use actix_web::{App, dev::AppConfig, middleware::NormalizePath};
+use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream};
 
 use super::{
@@ -33,6 +34,9 @@ pub(super) fn bind(
 ) -> io::Result<(Server, SocketAddr)> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(cfg!(unix))?;
+    if cfg!(windows) && address.is_ipv6() {
+        SockRef::from(&socket).set_only_v6(false)?;
+    }
     socket.bind(address)?;
     let listener = socket.listen(BACKLOG)?.into_std()?;
     let address = listener.local_addr()?;

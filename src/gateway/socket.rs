@@ -1,7 +1,8 @@
 //! A caller's connection, which bounds the memory in actix-web's read buffers.
 //!
 //! actix-web reads up to 128 KB before it hands any of it on, and keeps that buffer for as long as the connection is
-//! open. Only a few connections may do so. Any other is read in small parts with a yield after each, which is slower.
+//! open. So only a few may have such a buffer, each until it closes. Any other is read in small parts with a yield
+//! after each, which is slower.
 
 use std::{
     io::{self, IoSlice},
