@@ -103,7 +103,7 @@ pub enum Priority {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Attempt {
-    /// Its number within its request.
+    /// Its number within its request. It is set when the attempt has ended.
     #[serde(skip)]
     pub(crate) id: u32,
     /// The provider's name in the settings.

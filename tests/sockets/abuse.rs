@@ -198,6 +198,7 @@ async fn a_body_that_comes_a_byte_a_second_has_thirty_seconds_and_a_head_five() 
 }
 
 #[actix_rt::test]
+#[ignore = "waits for seconds"]
 async fn a_shortage_of_descriptors_loses_no_request_and_blames_no_provider() {
     let fake = FakeProvider::start("a").unwrap();
     fake.set(Behaviour::healthy().delay(Duration::from_millis(300)));

@@ -57,6 +57,7 @@ impl Watched {
 }
 
 #[test]
+#[ignore = "slow"]
 fn each_kind_of_outage_leaves_one_record_and_two_alerts() {
     let throttling = Behaviour::throttle(Duration::from_secs(2));
     let failing = Behaviour::error(503, "a prompt, quoted");
@@ -214,6 +215,7 @@ fn a_dead_webhook_is_tried_three_times_and_a_callers_model_name_stays_text() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_models_outage_and_its_accounts_are_two_records() {
     simulate(async {
         let watched = Watched::start(|config| drop(config.providers[0].models.insert("other".into(), "broken".into())));

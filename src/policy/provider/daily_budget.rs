@@ -94,7 +94,6 @@ impl DailyBudget {
     /// The limit, the first time in a day that the budget reaches `level`.
     pub fn warning(&mut self, level: BudgetLevel, spent: Usd, day: i64) -> Option<Usd> {
         let limit = self.limit?;
-
         let is_reached = level == BudgetLevel::Spent || spent.as_dollars() >= 0.8 * limit.as_dollars();
         (is_reached && self.warned[level as usize].replace(day) != Some(day)).then_some(limit)
     }
@@ -114,7 +113,6 @@ mod tests {
     }
 
     #[test]
-
     fn a_cap_is_lowered_only_if_it_does_not_fit_and_never_to_a_useless_one() {
         let price = |usage: &Usage| Some(Usd::from_picodollars(u128::from(usage.total_tokens()) << 20));
         let cap = |tokens, free_tokens: u128| {

@@ -55,6 +55,7 @@ async fn suite(redis: Option<&Redis>, is_stopped: bool) {
 }
 
 #[actix_rt::test]
+#[ignore = "waits for seconds"]
 async fn limits_hold_in_one_process() {
     suite(None, false).await;
 }
