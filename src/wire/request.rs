@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use memchr::memmem::{self, Finder};
+use memchr::memmem::Finder;
 
 use super::{
     Edit, History, Links, Object, Stored,
@@ -145,8 +145,7 @@ impl Request {
     }
 
     fn mentions(&self, words: &[&str]) -> bool {
-        let turns = self.object.raw("messages").or(self.object.raw("input")).unwrap_or_default();
-        words.iter().any(|word| memmem::find(turns, word.as_bytes()).is_some())
+        self.object.mentions("messages", words) || self.object.mentions("input", words)
     }
 
     /// The same request for a stream.

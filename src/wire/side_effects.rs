@@ -62,24 +62,24 @@ impl Tools {
         if let Some(list) = body.raw("tools") {
             tools.scan(list, |tools, root| tools.add_list(root));
         }
-        if let Some(items) = body.raw("input") {
-            tools.add_items(items);
+        if body.mentions("input", &INPUT_MARKERS) {
+            tools.add_turns(body.raw("input").unwrap_or_default());
         }
-        if let Some(messages) = body.raw("messages").filter(|_| api == Api::Messages) {
-            tools.add_turns_with(messages, &MESSAGES_MARKERS);
+        if api == Api::Messages && body.mentions("messages", &MESSAGES_MARKERS) {
+            tools.add_turns(body.raw("messages").unwrap_or_default());
         }
         tools
     }
 
     /// Adds the tools that these input items offer.
     pub fn add_items(&mut self, items: &[u8]) {
-        self.add_turns_with(items, &INPUT_MARKERS);
+        if INPUT_MARKERS.iter().any(|word| memmem::find(items, word.as_bytes()).is_some()) {
+            self.add_turns(items);
+        }
     }
 
-    fn add_turns_with(&mut self, turns: &[u8], words: &[&str]) {
-        if words.iter().any(|word| memmem::find(turns, word.as_bytes()).is_some()) {
-            self.scan(turns, |tools, root| root.items().for_each(|turn| tools.add_turn(turn)));
-        }
+    fn add_turns(&mut self, turns: &[u8]) {
+        self.scan(turns, |tools, root| root.items().for_each(|turn| tools.add_turn(turn)));
     }
 
     fn scan(&mut self, json: &[u8], add: impl FnOnce(&mut Self, Node)) {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use memchr::memmem::Finder;
 use serde::{
     Deserialize,
     de::{Error, IgnoredAny},
@@ -15,6 +16,10 @@ use super::{
 };
 
 const MAX_FIELDS: usize = 256;
+/// Most of a prompt's bytes are in strings of at least this length.
+const LONG_STRING: usize = 256;
+/// How much of a long string's end is searched. It holds a whole seal.
+const SEARCHED_END: usize = 32;
 
 /// A field's new value as JSON text, or `None` to remove it.
 pub(crate) type Edit<'a> = (&'a str, Option<Bytes>);
@@ -38,6 +43,8 @@ impl Name {
 pub(crate) struct Object {
     bytes: Bytes,
     fields: Vec<(Name, Range<usize>)>,
+    /// The spans of long strings at any depth, in order. Searches and later scans pass over them.
+    pub(super) long_strings: Vec<Range<usize>>,
 }
 
 impl Object {
@@ -46,8 +53,14 @@ impl Object {
         let bytes = if bytes.starts_with("\u{feff}".as_bytes()) { bytes.slice(3..) } else { bytes };
         let text = utf8(&bytes)?;
         let mut fields = Vec::with_capacity(8);
-        let scanned = scan::members(&bytes, &mut |name, value| {
-            fields.push((Name::read(text, name).ok_or(ScanError::Unwanted)?, value));
+        let mut long_strings = Vec::new();
+        let scanned = scan::values(&bytes, &[], |scan::Value { depth, name, span }| {
+            if span.len() >= LONG_STRING && bytes[span.start] == b'"' {
+                long_strings.push(span.clone());
+            }
+            if depth == 1 {
+                fields.push((Name::read(text, name).ok_or(ScanError::Unwanted)?, span));
+            }
             (fields.len() <= MAX_FIELDS).ok_or(ScanError::Unwanted)
         });
         let refusal = match scanned {
@@ -59,7 +72,7 @@ impl Object {
             _ if !text.trim_ascii_start().starts_with('{') => "it does not begin with `{`".into(),
             _ if fields.len() > MAX_FIELDS => format!("it has more than {MAX_FIELDS} top-level fields"),
             Err(ScanError::Unwanted) => "a field's name is not Unicode".into(),
-            Ok(()) => return Self { bytes, fields }.without_repeats(),
+            Ok(()) => return Self { bytes, fields, long_strings }.without_repeats(),
         };
         Err(Error::custom(refusal))
     }
@@ -74,7 +87,7 @@ impl Object {
         // A value lies between its name's `":` and the next name's `,"`.
         let ends = names.iter().skip(1).map(|next| next.start - 2).chain([bytes.len() - 1]);
         let fields = names.iter().zip(ends).map(|(name, end)| (Name::At(name.clone()), name.end + 2..end)).collect();
-        let object = Self { bytes: bytes.into(), fields };
+        let object = Self { bytes: bytes.into(), fields, long_strings: Vec::new() };
         debug_assert!(Self::parse(object.bytes.clone()).ok().is_none_or(|parsed| parsed.fields().eq(object.fields())));
         Ok(object)
     }
@@ -112,6 +125,23 @@ impl Object {
 
     pub fn has(&self, name: &str) -> bool {
         self.fields().any(|(field, _)| field == name.as_bytes())
+    }
+
+    /// Whether a field's JSON text has any of these words. One is sure to be found only in a name, in a short string or
+    /// at the end of a long one.
+    pub fn mentions(&self, name: &str, words: &[&str]) -> bool {
+        let Some(field) = self.raw(name).and_then(|value| self.bytes.subslice_range(value)) else { return false };
+        let is_within = |string: &&Range<usize>| field.contains(&string.start);
+        words.iter().map(Finder::new).any(|word| {
+            let mut from = field.start;
+            for string in self.long_strings.iter().filter(is_within) {
+                if word.find(&self.bytes[from..string.start]).is_some() {
+                    return true;
+                }
+                from = string.end - SEARCHED_END;
+            }
+            word.find(&self.bytes[from..field.end]).is_some()
+        })
     }
 
     /// The same as `raw`, to keep.
@@ -220,6 +250,18 @@ mod tests {
     fn a_repeated_field_is_refused_however_it_is_spelt() {
         let error = Object::parse(r#"{"model":"a","mod\u0065l":"b"}"#.into()).unwrap_err();
         assert!(error.to_string().contains(r#""model" appears twice"#), "{error}");
+    }
+
+    #[test]
+    fn a_word_is_found_between_long_strings_and_at_their_ends_but_only_in_its_field() {
+        let long = "x".repeat(LONG_STRING);
+        let text =
+            format!(r#"{{"a":["{long}",{{"name":"{long}_understudy_0123abcd_w"}},"{long}","last"],"b":"other"}}"#);
+        let object = Object::parse(text.into()).unwrap();
+        for word in [r#""name""#, "understudy", r#""last""#] {
+            assert!(object.mentions("a", &["absent", word]), "{word}");
+        }
+        assert!(!object.mentions("a", &["other"]) && !object.mentions("b", &["last"]) && !object.mentions("c", &["x"]));
     }
 
     #[test]

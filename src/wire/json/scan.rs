@@ -32,9 +32,14 @@ pub(crate) struct Value {
     pub span: Range<usize>,
 }
 
-/// Checks the whole text, and reports every value in it.
-pub(crate) fn values(text: &[u8], mut on_value: impl FnMut(Value) -> Result<(), ScanError>) -> Result<(), ScanError> {
-    dispatch!(Level::new(), simd => walk(simd, text, &mut on_value))
+/// Checks the whole text, and reports every value in it. `checked` has, in order, spans of strings that an earlier scan
+/// of this text has passed. They are not read again.
+pub(crate) fn values(
+    text: &[u8],
+    checked: &[Range<usize>],
+    mut on_value: impl FnMut(Value) -> Result<(), ScanError>,
+) -> Result<(), ScanError> {
+    dispatch!(Level::new(), simd => walk(simd, text, checked, &mut on_value))
 }
 
 /// Checks the whole text, and reports the name and span of each member of the object or array that it is.
@@ -42,7 +47,7 @@ pub(crate) fn members(
     text: &[u8],
     on_member: &mut dyn FnMut(Range<usize>, Range<usize>) -> Result<(), ScanError>,
 ) -> Result<(), ScanError> {
-    values(text, |value| if value.depth == 1 { on_member(value.name, value.span) } else { Ok(()) })
+    values(text, &[], |value| if value.depth == 1 { on_member(value.name, value.span) } else { Ok(()) })
 }
 
 /// The length of the string or number that `text` begins with.
@@ -65,12 +70,14 @@ struct Container {
 fn walk<S: Simd>(
     simd: S,
     text: &[u8],
+    checked: &[Range<usize>],
     on_value: &mut impl FnMut(Value) -> Result<(), ScanError>,
 ) -> Result<(), ScanError> {
     use ScanError::Malformed;
     let past_space = |at: usize| at + text[at..].iter().take_while(|byte| b" \n\r\t".contains(byte)).count();
     let past = |at: usize, word: &[u8]| text[at..].starts_with(word).then_some(at + word.len()).ok_or(Malformed);
     let mut open: Vec<Container> = Vec::with_capacity(8);
+    let mut checked = checked.iter().peekable();
     let mut containers = 0;
     let mut at = 0;
     loop {
@@ -82,6 +89,7 @@ fn walk<S: Simd>(
         }
         let mut start = at;
         at = match text.get(at).ok_or(Malformed)? {
+            b'"' if let Some(string) = checked.next_if(|string| string.start == at) => string.end,
             b'"' => string_end(simd, text, at).ok_or(Malformed)?,
             b'{' | b'[' if containers == MAX_CONTAINERS => return Err(ScanError::TooManyContainers),
             opener @ (b'{' | b'[') => {
@@ -189,9 +197,9 @@ mod tests {
     fn agrees(text: &str) -> bool {
         let expected = serde_json::from_str::<IgnoredAny>(text).is_ok();
         // The second is what a machine without wide vectors runs.
-        [Level::new(), Level::baseline()]
-            .iter()
-            .all(|level| dispatch!(*level, simd => walk(simd, text.as_bytes(), &mut |_| Ok(()))).is_ok() == expected)
+        [Level::new(), Level::baseline()].iter().all(|level| {
+            dispatch!(*level, simd => walk(simd, text.as_bytes(), &[], &mut |_| Ok(()))).is_ok() == expected
+        })
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::range::Range;
 use serde::de::Error;
 
 use super::{
+    Object,
     scan::{self, ScanError},
     unescape, utf8,
 };
@@ -37,6 +38,15 @@ impl<'a> Tree<'a> {
 
     /// Indexes only the values that are within `max_depth` containers.
     pub fn parse_to_depth(bytes: &'a [u8], max_depth: usize) -> serde_json::Result<Self> {
+        Self::build(bytes, max_depth, &[])
+    }
+
+    /// The tree of an object, whose long strings need not be read again.
+    pub fn of(object: &'a Object) -> serde_json::Result<Self> {
+        Self::build(object.bytes(), MAX_DEPTH, &object.long_strings)
+    }
+
+    fn build(bytes: &'a [u8], max_depth: usize, checked: &[std::ops::Range<usize>]) -> serde_json::Result<Self> {
         let text = utf8(bytes)?;
         u32::try_from(text.len()).map_err(Error::custom)?;
         let narrow = |range: std::ops::Range<usize>| Range::from(range.start as u32..range.end as u32);
@@ -45,7 +55,7 @@ impl<'a> Tree<'a> {
         // For each depth, the first and the last value seen in the container that is open there.
         let mut first = [NONE; MAX_DEPTH + 2];
         let mut last = [NONE; MAX_DEPTH + 2];
-        let scanned = scan::values(bytes, |scan::Value { depth, name, span }| {
+        let scanned = scan::values(bytes, checked, |scan::Value { depth, name, span }| {
             if depth > max_depth.min(MAX_DEPTH) {
                 return Ok(());
             }
@@ -191,6 +201,15 @@ mod tests {
         assert_eq!(root.get("a").items().nth(1).unwrap().get("b").text(), r"x\n");
         assert_eq!(root.get("d").raw(), Some("2.50"));
         assert!(!root.get("c").exists() && !root.get("a").get("b").get("c").exists());
+    }
+
+    #[test]
+    fn an_objects_tree_is_that_of_its_text() {
+        let long = r#"x\"]"#.repeat(200);
+        let text = format!(r#"{{"a": ["{long}", "b", {{"c": "{long}"}}], "d": "{long}"}}"#);
+        let object = Object::parse(text.clone().into()).unwrap();
+        let spans = |tree: Tree| Vec::from_iter(tree.entries.iter().map(|entry| (entry.name, entry.span)));
+        assert_eq!(spans(Tree::of(&object).unwrap()), spans(Tree::parse(text.as_bytes()).unwrap()));
     }
 
     #[test]

@@ -12,7 +12,6 @@ use std::borrow::Cow;
 
 use actix_http::header::HeaderMap;
 use bytes::Bytes;
-use memchr::memmem;
 
 pub(crate) use self::{
     profile::{Form, Profile, Recipient},
@@ -223,17 +222,19 @@ impl Outgoing {
 
 /// Replaces the draft's body by the same conversation as `profile` takes it.
 fn translate(draft: &mut EditedBody, request: &Request, profile: &Profile) -> Result<Translation, Unsupported> {
-    let source = draft.body.bytes().clone();
-    let tree = Tree::parse(&source)?;
+    let size = draft.body.bytes().len();
+    let tree = Tree::of(&draft.body)?;
     let mut conversation = protocol::read_request(request.api, tree.root(), &mut draft.left_out)?;
     conversation.is_compaction |= request.is_compaction;
     let tools = conversation.fit(profile, &mut draft.left_out)?;
     let write = |out: &mut Writer| protocol::write_request(&conversation, profile, &mut draft.left_out, out);
-    draft.body = Cow::Owned(Object::written(source.len() + source.len() / 8 + 256, write)?);
+    let written = Object::written(size + size / 8 + 256, write)?;
+    let is_summary = conversation.is_compaction;
+    draft.body = Cow::Owned(written);
     if profile.form == Form::Portable {
         draft.left_out.note("portable form");
     }
-    Ok(Translation { tools, issuer: profile.issuer, is_summary: conversation.is_compaction })
+    Ok(Translation { tools, issuer: profile.issuer, is_summary })
 }
 
 /// Changes the model's name, and whatever in the history this provider cannot take.
@@ -249,7 +250,7 @@ fn splice(draft: &mut EditedBody, request: &Request, to: &Recipient) -> Result<(
         takes_reasoning: !to.has(&Repair::DropState),
     };
     // Most histories need no change, and a search for a few words is far cheaper than reading them.
-    let mentions = |words: &[&str]| words.iter().any(|word| memmem::find(&turns, word.as_bytes()).is_some());
+    let mentions = |words: &[&str]| draft.body.mentions(field, words);
     let preset = to.provider.preset;
     let has_state = mentions(recipient.markers(request.api));
     let has_dialect = request.api == Api::Chat && !preset.name.is_empty() && mentions(&dialect::MARKERS);

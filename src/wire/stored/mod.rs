@@ -2,15 +2,11 @@
 
 mod history;
 
-use std::sync::LazyLock;
-
-use memchr::memmem::{self, Finder};
+use memchr::memmem;
 
 pub(crate) use self::history::{History, Links, StoredTurn, final_response, is_our_id};
 use super::{Object, json::bounded::Bounded};
 use crate::types::Api;
-
-static FILE_ID: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""file_id""#));
 
 /// Something kept at a provider, which `GET /{collection}/{id}` there would show.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,9 +28,7 @@ impl Stored {
         let at = |collection, id| Self { collection: Some(collection), id };
         let id_of = |name| body.get(name).or_else(|| body.child(name)?.get("id"));
         let file = || {
-            let turns = ["messages", "input"]
-                .into_iter()
-                .find(|name| body.raw(name).is_some_and(|turns| FILE_ID.find(turns).is_some()))?;
+            let turns = ["messages", "input"].into_iter().find(|name| body.mentions(name, &[r#""file_id""#]))?;
             // A tool's arguments may well have a `file_id` of their own, so only parts of content are looked at.
             let in_part = |part: &Object| {
                 part.get("file_id").or_else(|| part.child("file").or_else(|| part.child("source"))?.get("file_id"))
