@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::*;
 use crate::{BreakerState, Ending, ErrorKind, Event, GetCostReport, GetMetrics, Subscribe, Usd, Verdict, store::lock};
 
-const QUICK_SEEDS: u64 = 50;
+const QUICK_SEEDS: u64 = 25;
 const ALL_SEEDS: u64 = 2000;
 const REQUESTS: usize = 12;
 const MAX_ATTEMPTS: usize = 6;

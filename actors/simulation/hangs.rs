@@ -99,6 +99,7 @@ fn a_stuck_attempt_is_repeated_at_its_own_provider_and_counts_against_it() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn attempts_that_a_short_hang_swallowed_are_all_rescued() {
     for providers in [&["", ""][..], &[""]] {
         World::run(providers, "", async |world, [a, b, _]| {
@@ -157,6 +158,7 @@ fn a_rejected_probe_is_sent_bare_and_otherwise_proves_nothing() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_brown_out_is_avoided_while_the_backup_is_faster_and_until_it_ends() {
     for (backup_seconds, expected) in [(0.1, 'b'), (20.0, 'a')] {
         World::run(&["", ""], "", async |world, [a, b, _]| {

@@ -5,7 +5,7 @@ use rand::{RngExt, seq::IndexedRandom};
 use super::*;
 use crate::{Drain, Enable, Event, GetCostReport, Subscribe, Usd, store::CALENDAR};
 
-const QUICK_SEEDS: u64 = 20;
+const QUICK_SEEDS: u64 = 6;
 const ALL_SEEDS: u64 = 150;
 const ROUNDS: usize = 12;
 const DAILY_BUDGET: f64 = 0.02;

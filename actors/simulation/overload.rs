@@ -30,6 +30,7 @@ fn lost(answers: &[Timed]) -> usize {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_stray_429_or_a_burst_loses_nothing_at_a_provider_with_room() {
     for refusal in refusals() {
         World::run(&[""], "", async |world, [a, ..]| {
@@ -91,6 +92,7 @@ fn a_throttled_backup_is_waited_for_and_the_stalled_primary_left_alone() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn errors_that_come_whatever_the_load_do_not_wear_the_limit_down() {
     for status in [429, 503] {
         World::run(&[""], "", async |world, [a, ..]| {

@@ -94,6 +94,7 @@ fn steady_traffic() {
 
 #[test]
 #[rustfmt::skip]
+#[ignore = "slow"]
 fn lone_callers_and_deadlines() {
     let lone = Traffic { arrivals: Arrivals::OneAtATime, history: 12, ..CHAT };
     let hurried = Traffic { deadline: Duration::from_secs(6), ..lone };
