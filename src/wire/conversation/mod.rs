@@ -171,10 +171,7 @@ pub(crate) enum Format<'a> {
 impl<'a> Conversation<'a> {
     /// Adds a part to the last turn if that has the same role, or else begins a turn.
     pub fn push(&mut self, role: Role, part: Part<'a>) {
-        match self.turns.last_mut() {
-            Some(turn) if turn.role == role => turn.parts.push(part),
-            _ => self.turns.push(Turn { role, parts: vec![part] }),
-        }
+        self.extend(role, [part]);
     }
 
     /// The same for several parts.

@@ -97,11 +97,9 @@ pub(crate) struct Node<'a> {
 impl<'a> Node<'a> {
     /// The field `name`, which is absent if it is null. Of a repeated field the last counts, as it does for providers.
     pub fn get(self, name: &str) -> Self {
-        let is_named = |child: &Self| match child.name() {
-            Some(field) => field == name || (self.tree.has_escaped_names && unescape(field) == name),
-            None => false,
-        };
-        Self { entry: self.children().filter(is_named).last().and_then(|found| found.entry), ..self }
+        let is_named = |field: &str| field == name || (self.tree.has_escaped_names && unescape(field) == name);
+        let found = self.fields().filter(|(field, _)| is_named(field)).last();
+        Self { entry: found.and_then(|(_, node)| node.entry), ..self }
     }
 
     /// This node, or `other` if it is absent.
