@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use bytes::Bytes;
-use memchr::memmem;
 
 use crate::{
     types::{Api, Issuer},
@@ -29,7 +28,7 @@ impl Links {
         if api != Api::Responses {
             return None;
         }
-        let items = body.raw("input").filter(|input| memmem::find(input, br#""id""#).is_some());
+        let items = body.raw("input").filter(|_| body.mentions("input", &[r#""id""#]));
         let tree = items.and_then(|items| Tree::parse_to_depth(items, 2).ok());
         let references =
             tree.iter().flat_map(|tree| tree.root().items()).filter(|item| item_kind(*item) == "item_reference");

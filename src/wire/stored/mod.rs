@@ -2,8 +2,6 @@
 
 mod history;
 
-use memchr::memmem;
-
 pub(crate) use self::history::{History, Links, StoredTurn, final_response, is_our_id};
 use super::{Object, json::bounded::Bounded};
 use crate::types::Api;
@@ -46,7 +44,9 @@ impl Stored {
             }
             Api::Responses => {
                 let in_tools = |name| {
-                    memmem::find(body.raw("tools")?, str::as_bytes(name))?;
+                    if !body.mentions("tools", &[name]) {
+                        return None;
+                    }
                     body.children("tools")
                         .find_map(|tool| tool.get(name).or_else(|| tool.get::<Bounded<String>>(name)?.last().cloned()))
                 };
