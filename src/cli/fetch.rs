@@ -8,7 +8,6 @@ use serde_json::Value;
 
 use crate::{
     Config, ConfigError, ProviderConfig,
-    clock::timeout,
     config::Settings,
     store::MemoryBudget,
     upstream::{Client, Connector, Destination, RootCertificates},
@@ -35,8 +34,8 @@ impl Server {
     pub async fn get(&self, path: &str) -> Result<Value, String> {
         let to = Destination::Path(Method::GET, path.into());
         let memory = MemoryBudget::new(MAX_REPLY_SIZE).permit();
-        let body = timeout(TIMEOUT, self.0.pass_through(to, &HeaderMap::new(), &[], memory)).await;
-        let body = body.ok_or("it did not answer in time")?.map_err(|failure| failure.what.to_string())?;
+        let body = self.0.pass_through_within(TIMEOUT, to, &HeaderMap::new(), &[], memory).await;
+        let body = body.map_err(|failure| failure.what.to_string())?;
         serde_json::from_slice(&body).map_err(|_| "its answer is not JSON".into())
     }
 }

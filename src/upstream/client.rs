@@ -143,6 +143,18 @@ impl Client {
         to: Destination,
         headers: &HeaderMap,
         body: &[Bytes],
+        memory: MemoryPermit,
+    ) -> Result<Bytes, Failure> {
+        self.pass_through_within(PASSTHROUGH_TIMEOUT, to, headers, body, memory).await
+    }
+
+    /// The same with another time limit.
+    pub async fn pass_through_within(
+        &self,
+        limit: Duration,
+        to: Destination,
+        headers: &HeaderMap,
+        body: &[Bytes],
         mut memory: MemoryPermit,
     ) -> Result<Bytes, Failure> {
         let running = async {
@@ -155,9 +167,7 @@ impl Client {
                 Err(classify_error(&head, body, &response.redactor))
             }
         };
-        timeout(PASSTHROUGH_TIMEOUT, running)
-            .await
-            .unwrap_or_else(|| Err(Failure::timeout("it did not answer in time")))
+        timeout(limit, running).await.unwrap_or_else(|| Err(Failure::timeout("it did not answer in time")))
     }
 
     /// Sends a request and waits for the head of its response, for as long as that takes.
