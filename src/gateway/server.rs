@@ -24,7 +24,7 @@ const WRITE_BUFFER: usize = 64 << 10;
 /// Seconds for finished answers to leave our buffers once the actors have stopped.
 const FLUSH_SECONDS: u64 = 5;
 
-/// Listens on `address`, and returns the port's own address too. Once the server is polled, each of its `workers`
+/// Listens on `address`, and returns the server with its bound address. Once the server is polled, each of its `workers`
 /// threads calls `start_worker`.
 pub(super) fn bind(
     address: SocketAddr,
